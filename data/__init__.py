@@ -1,0 +1,1 @@
+"""Sources, WebDataset shards, and a stream of batches that no layout changes."""

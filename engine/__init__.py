@@ -1,0 +1,1 @@
+"""Ranks, the exchange, DeepSpeed, the training loop, checkpoints and metrics."""

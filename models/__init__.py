@@ -1,0 +1,1 @@
+"""Routers, experts, the MoE layer and the networks, in plain PyTorch."""

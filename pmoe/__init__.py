@@ -1,0 +1,1 @@
+"""Patch-level mixture-of-experts vision models, trained with sharded experts."""

@@ -1,0 +1,47 @@
+"""Random numbers that are a pure function of seed, step and row, so that no layout changes them.
+
+Each image has a 32-bit key, and each use of it a salt. There is no generator state: nothing is
+saved, recomputation repeats a draw exactly, and it all compiles. B images.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Bits = TypeVar("Bits", int, Tensor)
+MASK = 0xFFFFFFFF
+
+
+def mix(x: Bits) -> Bits:
+    """Scrambles 32 bits. Both multipliers are under 2**31, so int64 never overflows."""
+    x = (x ^ (x >> 16)) * 0x21F0AAAD & MASK
+    x = (x ^ (x >> 15)) * 0x735A2D97 & MASK
+    return x ^ (x >> 15)
+
+
+def fold(*numbers: int) -> int:
+    """One 32-bit seed from several numbers."""
+    state = 0x9E3779B9
+    for number in numbers:
+        state = mix((state + 0x7F4A7C15 ^ number) & MASK)
+    return state
+
+
+def image_keys(seed: int, step: int, rows_B: Tensor) -> Tensor:
+    """The keys of the given rows of a step's global batch."""
+    return mix(mix(rows_B + 1) ^ fold(seed, step))
+
+
+def uniform(keys_B: Tensor, salt: int, shape: Sequence[int] = ()) -> Tensor:
+    """fp32 values of shape `[B, *shape]`, strictly between 0 and 1."""
+    counters = mix(torch.arange(1, math.prod(shape) + 1, device=keys_B.device))
+    bits = mix(mix(keys_B ^ (salt & MASK))[:, None] ^ counters)
+    return (((bits >> 9).float() + 0.5) / 2**23).view(keys_B.shape[0], *shape)
+
+
+def normal(keys_B: Tensor, salt: int, shape: Sequence[int] = ()) -> Tensor:
+    """Standard normal fp32 values of shape `[B, *shape]`."""
+    return math.sqrt(2) * torch.erfinv(2 * uniform(keys_B, salt, shape) - 1)

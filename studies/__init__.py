@@ -1,0 +1,1 @@
+"""Reports, Hessians, sweeps and scaling studies."""
