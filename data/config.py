@@ -1,0 +1,95 @@
+"""The `data` section of a recipe. It imports nothing heavy, so that a mistake is reported at once."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, field_serializer, model_validator
+
+from pmoe.data.addresses import public
+from pmoe.section import Section
+
+DERIVED_TASKS = ("collage", "vehicles", "patterns")
+
+
+class DataConfig(Section):
+    """Where the images come from, what is to be learnt from them, and how they are augmented."""
+
+    FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
+        {"shards", "workers", "cache_dir", "cache_gb", "retries"}
+    )
+
+    shards: str = Field("digits", min_length=1)
+    """Folder or URL with a manifest, or `digits` for the embedded digits."""
+    workers: int = Field(2, ge=0, le=256)
+    """Threads a rank that read ahead; 0 reads on demand. Raise it for JPEG shards."""
+    cache_dir: str | None = None
+    """Where a node's ranks share downloaded shards; by default under the temporary folder."""
+    cache_gb: float = Field(20.0, gt=0)
+    """Size of that cache, past which the shards used longest ago are removed."""
+    retries: int = Field(8, ge=0)
+    """Further tries of a failed download."""
+
+    task: str = "classes"
+    """`classes`, attributes (`Smiling+Eyeglasses`), `spurious`, `collage`, `vehicles` or `patterns`."""
+    samples: int | None = Field(None, gt=0)
+    """Train on a seeded, class-balanced subset of this size; for a derived set, how many to make."""
+    test_samples: int | None = Field(None, gt=0)
+    """Likewise for the test split, but the same for every seed."""
+    validation: int = Field(0, ge=0)
+    """Training images to set aside for validation, the same for every seed."""
+
+    grid: int = Field(4, ge=2, le=32)
+    """Cells along a side of a `collage` or `patterns` image."""
+    intensity: float = Field(0.5, ge=0, le=1)
+    """Brightness of the animals in `vehicles`."""
+    pattern_side: int = Field(8, ge=2, le=64)
+    """Side of a pattern, in pixels."""
+    pattern_clusters: int = Field(16, ge=1)
+    """Clusters that the distracting patterns come from."""
+    pattern_spread: float = Field(0.05, ge=0, le=1)
+    """Size of the noise around a cluster's centre."""
+    class_overlap: float = Field(0.0, gt=-1, lt=1)
+    """Inner product of the two classes' patterns: the theory's delta_d."""
+    distractor_overlap: float = Field(0.3, ge=0, lt=1)
+    """Bound on a distractor's inner product with either class's pattern: the theory's delta_r."""
+
+    pad_to: int | None = Field(None, gt=0, le=2048)
+    """Pad smaller images with black to this side."""
+    resize: int | None = Field(None, gt=0, le=2048)
+    """Scale the images to this side."""
+    crop: int = Field(0, ge=0)
+    """Padding of the random crop; 0 is off."""
+    resized_crop: float | None = Field(None, gt=0, le=1)
+    """Smallest share of the area that a random resized crop keeps, often 0.08."""
+    flip: bool = False
+    """Mirror half of the training images."""
+    randaugment: int = Field(0, ge=0, le=8)
+    """RandAugment operations an image, often 2; 0 is off."""
+    magnitude: int = Field(9, ge=0, le=30)
+    """Strength of those operations, out of 30."""
+    mixup: float = Field(0.0, ge=0, le=100)
+    """Alpha of mixup's Beta(alpha, alpha), often 0.2; 0 is off."""
+
+    @property
+    def rows_together(self) -> int:
+        """Rows of a batch that must stay on one rank: mixup pairs rows 2i and 2i + 1."""
+        return 2 if self.mixup else 1
+
+    @field_serializer("shards")
+    def _without_credentials(self, shards: str) -> str:
+        return public(shards)
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.model_dump().items())
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        clashes = [("pad_to", "resize"), ("crop", "resized_crop")]
+        if self.task in DERIVED_TASKS:
+            clashes += [("task", key) for key in ("pad_to", "resize", "validation")]
+        if self.task == "patterns":
+            clashes.append(("task", "randaugment"))
+        for first, second in clashes:
+            if (one := getattr(self, first)) and (other := getattr(self, second)):
+                raise ValueError(f"data.{first}={one} does not go with data.{second}={other}; drop one")
+        return self

@@ -1,0 +1,131 @@
+"""Reads chosen samples out of shards by their indexes, with no tar parsing and every byte checked."""
+
+import hashlib
+import os
+import weakref
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from pmoe.data import images
+from pmoe.data.addresses import is_remote
+from pmoe.data.manifest import RECORD, Layout, Shard
+from pmoe.data.order import LANES
+from pmoe.data.splits import Rows, Split
+from pmoe.data.storage import Storage
+from pmoe.errors import UserError
+
+DOWNLOADS = 8
+TAR_BLOCK = 512
+
+
+def read_index(storage: Storage, shard: Shard) -> np.ndarray:
+    with storage.open(shard.index) as file:
+        data = file.read()
+    if hashlib.sha256(data).hexdigest() != shard.index.sha256 or len(data) != shard.count * RECORD.itemsize:
+        storage.forget(shard.index)
+        raise UserError(
+            f"{storage.address(shard.index)} does not match the manifest; copy or prepare it again"
+        )
+    return np.frombuffer(data, RECORD)
+
+
+class OpenShard:
+    def __init__(self, storage: Storage, shard: Shard, layout: Layout) -> None:
+        self.storage, self.shard, self.layout = storage, shard, layout
+        self.records = read_index(storage, shard)
+        self.bounds = np.append(0, self.records["end"])
+        self.crcs = np.append(0, self.records["crc"])
+        self.file = storage.open(shard.tar)
+        # Threads share it, so it is closed when the last lets go.
+        weakref.finalize(self, self.file.close)
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        """The images of ascending ids. Each run of neighbours is one read."""
+        breaks = np.flatnonzero(np.diff(ids) != 1)
+        firsts, lasts = ids[np.append(0, breaks + 1)], ids[np.append(breaks, -1)]
+        data = b"".join(map(self._run, firsts.tolist(), (lasts + 1).tolist()))
+        records = self.records[ids]
+        ends = (
+            np.cumsum(records["end"] - self.bounds[ids])
+            - records["end"]
+            + records["offset"]
+            + records["size"]
+        )
+        channels, height, width = shape = self.layout.shape
+        if self.layout.raw:
+            size = channels * height * width
+            flat = sliding_window_view(np.frombuffer(data, np.uint8), size)[ends - size]
+            return flat.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
+        decoded = np.empty((len(ids), *shape), np.uint8)
+        for row, (start, end) in enumerate(zip(ends - records["size"], ends, strict=True)):
+            try:
+                decoded[row] = images.pixels(data[start:end], "the image", shape)
+            except UserError as error:
+                raise UserError(f"{self._name(ids[row])}: {error}") from None
+        return decoded
+
+    def _bytes(self, start: int, end: int) -> bytes:
+        try:
+            return os.pread(self.file.fileno(), end - start, start)
+        except OSError as error:
+            address = self.storage.address(self.shard.tar)
+            raise UserError(f"cannot read {address} ({error.strerror}); check its disk") from None
+
+    def _run(self, first: int, stop: int) -> bytes:
+        data = self._bytes(self.bounds[first], self.bounds[stop])
+        if zlib.crc32(data, self.crcs[first]) == self.crcs[stop]:
+            return data
+        if stop - first > 1:
+            # One by one, to name the sample.
+            return b"".join(self._run(sample, sample + 1) for sample in range(first, stop))
+        self.storage.forget(self.shard.tar)
+        raise UserError(f"{self._name(first)} is damaged (wrong checksum); copy or prepare the shard again")
+
+    def _name(self, sample: int) -> str:
+        offset = self.records["offset"][sample]
+        member = self._bytes(offset - TAR_BLOCK, offset)[:100].partition(b"\0")[0].decode(errors="replace")
+        return f"{self.storage.address(self.shard.tar)}, sample {sample} ({member!r})"
+
+
+class Sharded(Split):
+    def __init__(self, storage: Storage, shards: list[Shard], layout: Layout) -> None:
+        self.storage, self.shards, self.layout = storage, shards, layout
+        self.sizes = [shard.count for shard in shards]
+        self.firsts = np.cumsum([0, *self.sizes])
+        self.remote = is_remote(storage.address(shards[0].tar))
+        # Enough for every lane to be crossing from one shard into the next.
+        self.open = lru_cache(2 * LANES)(lambda number: OpenShard(storage, shards[number], layout))
+
+    def read(self, ids: np.ndarray) -> Rows:
+        rows = Rows(np.empty((len(ids), *self.layout.shape), np.uint8), np.empty(len(ids), np.int64))
+        ascending = np.argsort(ids)
+        edges = np.searchsorted(ids[ascending], self.firsts)
+
+        def fill(number: int) -> None:
+            places, shard = ascending[edges[number] : edges[number + 1]], self.open(number)
+            inside = ids[places] - self.firsts[number]
+            rows.images[places], rows.labels[places] = shard.read(inside), shard.records["label"][inside]
+
+        needed = np.flatnonzero(np.diff(edges)).tolist()
+        if self.remote:
+            with ThreadPoolExecutor(DOWNLOADS) as pool:
+                list(pool.map(fill, needed))
+        else:
+            for number in needed:
+                fill(number)
+        return rows
+
+    def labels(self) -> np.ndarray:
+        return self._column("label")
+
+    def attributes(self) -> np.ndarray:
+        return self._column("attributes")
+
+    def _column(self, name: str) -> np.ndarray:
+        with ThreadPoolExecutor(DOWNLOADS) as pool:
+            indexes = pool.map(partial(read_index, self.storage), self.shards)
+            return np.concatenate([index[name].astype(np.int64) for index in indexes])

@@ -1,0 +1,54 @@
+"""A split is a numbered set of samples, any of which can be read. These kinds need no shards."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Rows(NamedTuple):
+    """Samples, with the fields of a `Batch`. Those that a split lacks are None."""
+
+    images: np.ndarray
+    labels: np.ndarray
+    groups: np.ndarray | None = None
+    key_patch: np.ndarray | None = None
+
+    def take(self, ids: np.ndarray) -> "Rows":
+        return self._make(None if field is None else field[ids] for field in self)
+
+
+class Split(ABC):
+    sizes: Sequence[int]
+    """Samples in each shard. Ids count on from one shard to the next."""
+    in_memory = False
+    """Whether reading is so quick that handing it to a thread would slow it."""
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    @abstractmethod
+    def read(self, ids: np.ndarray) -> Rows:
+        """New arrays of the given samples, in the given order."""
+
+    @abstractmethod
+    def labels(self) -> np.ndarray:
+        """Of every sample, without reading an image."""
+
+    def attributes(self) -> np.ndarray:
+        """Likewise, as bits."""
+        return np.zeros(len(self), np.int64)
+
+
+class Held(Split):
+    in_memory = True
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows, self.sizes = rows, [len(rows.labels)]
+
+    def read(self, ids: np.ndarray) -> Rows:
+        return self.rows.take(ids)
+
+    def labels(self) -> np.ndarray:
+        return self.rows.labels
