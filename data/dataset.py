@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     """CPU tensors of b rows, pinned if this process uses CUDA."""
 
     images: Tensor
-    """`[b, C, H, W]` uint8, or float32 for `patterns`. For a resized crop to cut, they keep the stored size."""
+    """`[b, C, H, W]` uint8, or float32 for `patterns`. A resized crop is given the stored size."""
     labels: Tensor
     """`[b]` int64. -1 marks a row that pads an evaluation batch, as it does in the fields below."""
     ids: Tensor
@@ -74,7 +74,7 @@ class Dataset:
     def eval_batches(
         self, split: str, batch_size: int, rank: int, world: int
     ) -> Generator[Batch, None, None]:
-        """This rank's share of a split. All ranks get equally many full batches, so none waits for another."""
+        """This rank's share of a split. All ranks get equally many full batches, or some would wait."""
         count = len(samples := self._split(split))
         steps = math.ceil(count / (world * batch_size))
         mine = np.arange(count * rank // world, count * (rank + 1) // world)

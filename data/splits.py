@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pmoe.data.order import shuffled
+
 
 class Rows(NamedTuple):
     """Samples, with the fields of a `Batch`. Those that a split lacks are None."""
@@ -52,3 +54,11 @@ class Held(Split):
 
     def labels(self) -> np.ndarray:
         return self.rows.labels
+
+
+def held_out(labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Ids to keep, and `count` to set aside, in which the classes have their shares of the whole."""
+    mixed = shuffled(len(labels), 1)
+    by_class = mixed[np.argsort(labels[mixed], kind="stable")]
+    taken = (2 * np.arange(count) + 1) * len(labels) // (2 * count)
+    return np.sort(np.delete(by_class, taken)), np.sort(by_class[taken])

@@ -52,6 +52,7 @@ def download(
     checksum: tuple[str, str] | None = None,
     limit: float = float("inf"),
     progress: Callable[[int], object] | None = None,
+    remedy: str = "check the server, the file, and any credentials, which a saved config does not keep",
 ) -> None:
     """Copies a URL into `sink`. `checksum` is an algorithm and its expected hex digest."""
     for attempt in range(retries + 1):
@@ -66,14 +67,8 @@ def download(
         except Exception as error:  # Each object store's client has exceptions of its own.
             cause = _cause(error, url)
             if _is_final(error):
-                raise UserError(
-                    f"cannot fetch {public(url)} ({cause}); check the address and its credentials, "
-                    "which a saved config does not keep"
-                ) from None
-    raise UserError(
-        f"cannot fetch {public(url)} in {retries + 1} tries ({cause}); "
-        "check the server and the file, or raise data.retries"
-    )
+                raise UserError(f"cannot fetch {public(url)} ({cause}); {remedy}") from None
+    raise UserError(f"cannot fetch {public(url)} in {retries + 1} tries ({cause}); {remedy}")
 
 
 def _copy(
@@ -91,7 +86,7 @@ def _copy(
             digest.update(block)
             sink.write(block)
             if progress:
-                progress(sink.tell())
+                progress(len(block))
         # Reading by blocks takes a dropped connection for the end.
         if isinstance(source, http.client.HTTPResponse) and source.length:
             raise OSError(f"the connection dropped after {sink.tell():,} bytes")

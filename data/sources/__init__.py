@@ -1,0 +1,1 @@
+"""Readers of data sets as they are released, one a file. Each gives a `Source`."""

@@ -1,0 +1,130 @@
+"""A folder or an archive as one list of files, so that no source cares which it was given."""
+
+import os
+import shutil
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from pmoe.data.images import refuse_html, refuse_large
+from pmoe.errors import UserError
+
+ARCHIVE_FAULTS = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, RuntimeError)
+ARCHIVE_ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz")
+LITTER = ("__macosx", "thumbs.db", "desktop.ini")
+
+
+@lru_cache(4)
+def _open_zip(path: Path, pid: int, modified: int) -> zipfile.ZipFile:
+    """One for each process, because forked ones would share a file position."""
+    return zipfile.ZipFile(path)
+
+
+class File(NamedTuple):
+    name: PurePosixPath
+    """Inside the folder or archive."""
+    source: Path
+    unpacked: Path | None
+    """The folder that holds it; None for a zip, which is read in place."""
+
+    def __str__(self) -> str:
+        return f"{self.source}/{self.name}"
+
+    def read(self) -> bytes:
+        try:
+            if self.unpacked:
+                refuse_large((self.unpacked / self.name).stat().st_size, str(self))
+                data = (self.unpacked / self.name).read_bytes()
+            else:
+                archive = _open_zip(self.source, os.getpid(), self.source.stat().st_mtime_ns)
+                refuse_large(archive.getinfo(str(self.name)).file_size, str(self))
+                data = archive.read(str(self.name))
+        except ARCHIVE_FAULTS as error:
+            raise UserError(f"cannot read {self} ({error}); copy or download it again") from None
+        refuse_html(data, str(self))
+        return data
+
+
+def list_files(source: Path, scratch: Path) -> list[File]:
+    """Sorted, and without what operating systems leave behind. A tar is unpacked under `scratch`."""
+    try:
+        if source.is_dir():
+            files = [File(name, source, source) for name in _walk(source)]
+        elif source.suffix.lower() == ".zip":
+            with zipfile.ZipFile(source) as archive:
+                names = [name for name in archive.namelist() if not name.endswith("/")]
+            files = [File(PurePosixPath(name), source, None) for name in names]
+        else:
+            unpacked = Path(tempfile.mkdtemp(dir=scratch))
+            with tarfile.open(source) as tar:
+                tar.extractall(unpacked, filter="data")
+            files = [File(name, source, unpacked) for name in _walk(unpacked)]
+    except (FileNotFoundError, PermissionError) as error:
+        raise UserError(f"cannot read {error.filename} ({error.strerror}); check --source") from None
+    except ARCHIVE_FAULTS as error:
+        if source.is_file():
+            with source.open("rb") as file:
+                refuse_html(file.read(256), str(source))
+        raise UserError(
+            f"{source} is not a folder, or a whole and safe zip or tar archive "
+            f"({str(error).splitlines()[0].rstrip(':')}); download it again, or give the unpacked folder"
+        ) from None
+    return sorted(
+        (file for file in files if not any(map(_is_litter, file.name.parts))), key=lambda f: f.name.parts
+    )
+
+
+def nested_files(archive: File, scratch: Path) -> list[File]:
+    """Of an archive that is itself in a folder or an archive."""
+    if archive.unpacked:
+        return list_files(archive.unpacked / archive.name, scratch)
+    copy = Path(tempfile.mkdtemp(dir=scratch), archive.name.name)
+    try:
+        with (
+            zipfile.ZipFile(archive.source) as outer,
+            outer.open(str(archive.name)) as inner,
+            copy.open("wb") as sink,
+        ):
+            shutil.copyfileobj(inner, sink)
+    except ARCHIVE_FAULTS as error:
+        raise UserError(f"cannot unpack {archive} ({error}); download it again") from None
+    return list_files(copy, scratch)
+
+
+def find(files: list[File], *names: str) -> File | None:
+    """The file with the first of these lower-case names that any has, at any depth."""
+    for name in names:
+        if found := [file for file in files if file.name.name.lower() == name]:
+            if len(found) > 1 and len({file.read() for file in found}) > 1:
+                raise UserError(f"{found[0]} and {found[1]} differ; give the folder of one as --source")
+            return found[0]
+    return None
+
+
+def require(files: list[File], source: Path, *names: str) -> File:
+    if file := find(files, *names):
+        return file
+    raise UserError(
+        f"{source} has no {' or '.join(names)}; give the folder or archive that holds it as --source"
+    )
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in LITTER
+
+
+def _walk(folder: Path, above: tuple[Path, ...] = ()) -> list[PurePosixPath]:
+    if (real := folder.resolve()) in above:
+        raise UserError(f"{folder} is a link to a folder that holds it; remove the link")
+    names = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.is_dir():
+                names.append(PurePosixPath(entry.name))
+            elif not _is_litter(entry.name):
+                names += [entry.name / name for name in _walk(folder / entry.name, (*above, real))]
+    return names

@@ -1,0 +1,114 @@
+"""`pmoe data prepare`, `index` and `verify`."""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pmoe.data.manifest import Manifest
+
+KINDS = ("digits", "mnist", "cifar10", "cifar100", "celeba", "folder")
+
+
+def add_commands(commands: argparse._SubParsersAction) -> None:
+    data = commands.add_parser("data", help="write, index or verify shards")
+    actions = data.add_subparsers(required=True, metavar="ACTION")
+
+    prepare = actions.add_parser("prepare", help="write a data set as shards with a manifest")
+    prepare.add_argument("kind", choices=KINDS)
+    prepare.add_argument(
+        "--source", type=_path, help="folder or archive; without it, CIFAR and MNIST are downloaded"
+    )
+    prepare.add_argument("--encoding", choices=("raw", "jpg"), help="default: raw up to 128 pixels, then jpg")
+    amount = "images to set aside from training: a count, or a share below 1"
+    prepare.add_argument("--validation", type=_amount, default=0, metavar="N", help=amount)
+    prepare.add_argument(
+        "--test", type=_amount, metavar="N", help="likewise; 0.1 if the source has no test split"
+    )
+    prepare.add_argument("--shard-samples", type=_count, metavar="N", help="images in a shard")
+    prepare.set_defaults(run=_prepare)
+
+    index = actions.add_parser("index", help="write a manifest for WebDataset shards made elsewhere")
+    for split in ("train", "validation", "test"):
+        urls = "paths or URLs, in which {000..009} is expanded"
+        index.add_argument(
+            f"--{split}", nargs="+", required=split == "train", default=[], metavar="URLS", help=urls
+        )
+    index.add_argument("--classes", type=_path, metavar="FILE", help="the classes' names, one a line")
+    index.set_defaults(run=_index)
+
+    verify = actions.add_parser("verify", help="read and check every shard and image")
+    verify.add_argument("shards", metavar="DIR", help="folder or URL with a manifest")
+    verify.set_defaults(run=_verify)
+
+    for parser, default in (
+        (prepare, "64 for celeba and folder"),
+        (index, "the first image's, if all agree"),
+    ):
+        parser.add_argument("--out", type=_path, required=True, metavar="DIR", help="where to write")
+        parser.add_argument(
+            "--size", type=_count, help=f"side to scale and centre-crop to; default: {default}"
+        )
+        parser.add_argument("--grey", action="store_true", help="keep one channel")
+    for parser in (prepare, index, verify):
+        parser.add_argument("--workers", type=_count, default=_cores(), help="processes; default: one a core")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
+def _amount(text: str) -> float:
+    return (
+        float(text) if text.startswith(("0.", ".")) and text.replace(".", "", 1).isdecimal() else _count(text)
+    )
+
+
+def _clean_up_when_terminated() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def _summary(manifest: "Manifest") -> str:
+    counts = ", ".join(
+        f"{sum(s.count for s in shards):,} {split}" for split, shards in manifest.splits.items()
+    )
+    channels, height, width = manifest.layout.shape
+    attributes = f", {len(manifest.attributes)} attributes" if manifest.attributes else ""
+    return f"{counts} images of {height}x{width}x{channels}, {len(manifest.classes)} classes{attributes}"
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    from pmoe.data.prepare import prepare
+
+    _clean_up_when_terminated()
+    options = ("size", "grey", "encoding", "validation", "test", "shard_samples", "workers")
+    manifest = prepare(args.kind, args.out, args.source, **{name: getattr(args, name) for name in options})
+    print(f"Wrote {_summary(manifest)}. Train with data.shards={args.out}")
+
+
+def _index(args: argparse.Namespace) -> None:
+    from pmoe.data.index import index
+
+    _clean_up_when_terminated()
+    urls = {split: getattr(args, split) for split in ("train", "validation", "test") if getattr(args, split)}
+    manifest = index(urls, args.out, size=args.size, grey=args.grey, names=args.classes, workers=args.workers)
+    print(f"Indexed {_summary(manifest)}. Train with data.shards={args.out}")
+
+
+def _verify(args: argparse.Namespace) -> None:
+    from pmoe.data.verify import verify
+
+    print(f"No fault in {_summary(verify(args.shards, args.workers))}.")
