@@ -1,0 +1,169 @@
+"""The checkpoint format, and reading it. See docs/checkpoints.md."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import safe_open
+
+from pmoe.data.info import DataInfo
+from pmoe.engine.config import Config
+from pmoe.engine.recipe import Keys, make_config
+from pmoe.engine.state import Piece, pieces, under
+from pmoe.errors import UserError
+from pmoe.models.network import Network, Shape, build
+from pmoe.models.ranks import ONE_RANK, Ranks
+
+VERSION = 1
+MANIFEST, SUMS = "checkpoint.json", "SHA256SUMS"
+
+
+class Damaged(UserError):
+    """A checkpoint's files are not those that were written."""
+
+
+class Best(BaseModel):
+    step: int
+    accuracy: float
+
+
+class Facts(BaseModel):
+    """All that a checkpoint holds beside tensors."""
+
+    step: int
+    steps: int
+    """The length of the schedule."""
+    config: Keys
+    data: DataInfo
+    data_fingerprint: str
+    best: Best | None
+
+
+class Stored(BaseModel):
+    shape: tuple[int, ...]
+    runs: list[tuple[str, int, int]]
+    """File, start and stop in the flattened tensor."""
+
+
+class Manifest(Facts):
+    version: int
+    tensors: dict[str, Stored]
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def listed(run: Path) -> list[Path]:
+    """A run's complete checkpoints, oldest first."""
+    return sorted(path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal())
+
+
+def folder_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08d}"
+
+
+def shape_of(info: DataInfo) -> Shape:
+    return Shape(info.channels, info.height, info.width, len(info.classes))
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def sums(self) -> dict[str, str]:
+        try:
+            lines = (self.path / SUMS).read_text().splitlines()
+        except (FileNotFoundError, UnicodeError) as error:
+            raise Damaged(f"{self.path / SUMS} is missing or damaged") from error
+        return {line[66:]: line[:64] for line in lines}
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        self._verify(MANIFEST)
+        try:
+            fields = json.loads((self.path / MANIFEST).read_bytes())
+            if fields["version"] > VERSION:
+                raise UserError(
+                    f"{self.path} has format version {fields['version']}; upgrade pmoe to open it"
+                )
+            return Manifest.model_validate(fields)
+        except (ValidationError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{self.path / MANIFEST} is not a checkpoint's manifest") from error
+
+    @property
+    def config(self) -> Config:
+        return make_config(self.manifest.config)
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Checks this rank's share of the files."""
+        files = {file for stored in self.manifest.tensors.values() for file, _, _ in stored.runs}
+        for file in sorted(files)[rank::ranks]:
+            self._verify(file)
+
+    def _verify(self, name: str) -> None:
+        path = self.path / name
+        if path.parent != self.path or not path.is_file():
+            raise Damaged(f"{path} is missing")
+        if sha256(path) != self.sums.get(name):
+            raise Damaged(f"{path} does not match its checksum")
+
+    @torch.no_grad()
+    def fill(self, wanted: Iterable[Piece]) -> None:
+        """Reads into each piece just the values that it covers."""
+        with ExitStack() as stack:
+            files = {}
+            for piece in wanted:
+                stored = self.manifest.tensors.get(piece.name)
+                if stored is None or stored.shape != piece.shape:
+                    found = "nothing" if stored is None else list(stored.shape)
+                    raise UserError(
+                        f"the model needs {piece.name} as {list(piece.shape)}, but {self.path} has {found}"
+                    )
+                missing = len(piece.values)
+                for file, start, stop in stored.runs:
+                    low, high = max(start, piece.start), min(stop, piece.start + len(piece.values))
+                    if low < high:
+                        if file not in files:
+                            files[file] = stack.enter_context(safe_open(self.path / file, "pt"))
+                        values = files[file].get_slice(piece.name)[low - start : high - start]
+                        piece.values[low - piece.start : high - piece.start] = values
+                        missing -= high - low
+                if missing:
+                    raise Damaged(f"{self.path} lacks part of {piece.name}")
+
+    def fill_weights(self, network: Network) -> None:
+        """Gives a network the weights to use: the moving average, if the run kept one."""
+        prefix = "ema" if self.manifest.config["train.ema"] else "model"
+        self.fill(under(prefix, pieces(network, network.state_dict())))
+
+    def network(self, config: Config | None = None, ranks: Ranks = ONE_RANK) -> Network:
+        """The network in evaluation mode, with this rank's experts. Call `verify` first."""
+        config = config or self.config
+        network = build(config.model, config.moe, shape_of(self.manifest.data), config.run.seed, ranks)
+        self.fill_weights(network)
+        return network.eval()
+
+
+def find(path: Path, best: bool = False) -> Checkpoint:
+    """The checkpoint at `path`, or the last or best one of the run there."""
+    if (path / SUMS).exists() or (path / MANIFEST).exists():
+        return Checkpoint(path)
+    if not (paths := listed(path)):
+        raise UserError(f"{path} holds no checkpoint; give a run folder, as run.dir names it")
+    last = Checkpoint(paths[-1])
+    if not best:
+        return last
+    if last.manifest.best is None:
+        raise UserError(
+            f"{path} has no best checkpoint, as that is chosen on a validation split; "
+            "use the last one, or train with data.validation"
+        )
+    return Checkpoint(folder_of(path, last.manifest.best.step))

@@ -1,0 +1,113 @@
+"""Writing checkpoints in the background. A folder gets its name only when every rank's file is on disk."""
+
+import os
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from pmoe.engine.checkpoint import MANIFEST, SUMS, VERSION, Facts, Manifest, Stored, folder_of, listed, sha256
+from pmoe.engine.state import Piece
+from pmoe.engine.world import World
+from pmoe.errors import UserError
+
+Written = tuple[str, str, list[tuple[str, tuple[int, ...], int, int]]]
+"""A file, its checksum, and the name, shape, start and stop of each piece in it."""
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Saver:
+    def __init__(self, run: Path, keep: int, world: World) -> None:
+        self.run, self.keep, self.world = run, keep, world
+        self.partial = run / "checkpoints" / "partial"
+        self.pool = ThreadPoolExecutor(1, "pmoe-save")
+        self.pending: Future[None] | None = None
+        self.copies: dict[str, Tensor] = {}
+
+    def save(self, state: list[Piece], facts: Facts) -> None:
+        """Copies this rank's share of the state, and returns while it is written."""
+        self.wait()
+        # Ranks with the same values take turns, by name since their lists may differ.
+        mine = [p for p in state if p.holders[sum(p.name.encode()) % len(p.holders)] == self.world.rank]
+        for name, _, _, values, _ in mine:
+            if name not in self.copies:
+                self.copies[name] = torch.empty_like(values, device="cpu", pin_memory=values.is_cuda)
+            self.copies[name].copy_(values, non_blocking=True)
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.pending = self.pool.submit(self._save, mine, facts)
+
+    @property
+    def failed(self) -> bool:
+        return self.pending is not None and self.pending.done() and self.pending.exception() is not None
+
+    def wait(self) -> None:
+        """Until the last checkpoint is complete. If any rank could not write it, all raise."""
+        pending, self.pending = self.pending, None
+        if pending is not None:
+            pending.result()
+
+    def _save(self, mine: list[Piece], facts: Facts) -> None:
+        channel = self.world.saving
+        try:
+            channel.first(self._prepare)
+            written = channel.each(lambda: self._write(mine))
+            channel.first(lambda: self._commit(written, facts))
+        except UserError as error:
+            channel.first(lambda: shutil.rmtree(self.partial, ignore_errors=True))
+            raise UserError(
+                f"could not save step {facts.step} in {self.run}: {error}. Earlier checkpoints are intact; "
+                "mend that, and run the same command again"
+            ) from error
+
+    def _prepare(self) -> None:
+        shutil.rmtree(self.partial, ignore_errors=True)
+        self.partial.mkdir(parents=True)
+
+    def _write(self, mine: list[Piece]) -> Written:
+        tensors = {piece.name: self.copies[piece.name] for piece in mine}
+        for name, values in tensors.items():
+            # numpy, as torch would start a second pool of threads beside the one that trains.
+            if not np.isfinite(values.numpy()).all():
+                raise UserError(f"{name} is not finite; lower optim.lr, or set optim.clip")
+        path = self.partial / f"rank-{self.world.rank:05d}.safetensors"
+        # A network file system may not show rank 0's new folder yet.
+        self.partial.mkdir(exist_ok=True)
+        try:
+            save_file(tensors, path)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        sync(path)
+        return path.name, sha256(path), [(p.name, p.shape, p.start, p.start + len(p.values)) for p in mine]
+
+    def _commit(self, written: list[Written], facts: Facts) -> None:
+        tensors: dict[str, Stored] = {}
+        for file, _, contents in written:
+            for name, shape, start, stop in contents:
+                tensors.setdefault(name, Stored(shape=shape, runs=[])).runs.append((file, start, stop))
+        manifest = Manifest(**dict(facts), version=VERSION, tensors=tensors)
+        (self.partial / MANIFEST).write_text(manifest.model_dump_json(), "utf-8")
+        sums = {file: digest for file, digest, _ in written} | {MANIFEST: sha256(self.partial / MANIFEST)}
+        (self.partial / SUMS).write_text("".join(f"{digest}  {file}\n" for file, digest in sums.items()))
+        for path in (self.partial / MANIFEST, self.partial / SUMS, self.partial):
+            sync(path)
+        self.partial.rename(folder_of(self.run, facts.step))
+        sync(self.partial.parent)
+
+        best = facts.best and folder_of(self.run, facts.best.step)
+        for old in listed(self.run)[: -self.keep]:
+            if old != best:
+                # Renamed first, so that a kill never leaves half a checkpoint under a good name.
+                shutil.rmtree(old.rename(self.partial))

@@ -1,0 +1,185 @@
+"""A network under DeepSpeed, its state, and one optimizer step. B images."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.profiler import record_function
+
+from pmoe import noise
+from pmoe.data.augment import Augment
+from pmoe.data.dataset import Batch, Dataset
+from pmoe.engine.adapter import Engine
+from pmoe.engine.checkpoint import Checkpoint, shape_of
+from pmoe.engine.collectives import GroupPeers
+from pmoe.engine.config import Config, TrainConfig
+from pmoe.engine.exchange import make_ranks
+from pmoe.engine.layout import batch_rows
+from pmoe.engine.metrics import Metrics
+from pmoe.engine.schedule import Schedule
+from pmoe.engine.state import Piece, pieces, under
+from pmoe.engine.world import World
+from pmoe.errors import UserError
+from pmoe.models.monitor import summarise
+from pmoe.models.network import Network, build
+from pmoe.models.routers.base import RouterStats
+from pmoe.models.step import Step
+
+
+class Objective(nn.Module):
+    """The mean loss over this rank's images; DeepSpeed averages the gradients over ranks."""
+
+    def __init__(self, network: Network, train: TrainConfig, device: torch.device) -> None:
+        super().__init__()
+        self.network, self.smoothing = network, train.label_smoothing
+        self.device_type, self.bf16 = device.type, train.precision == "bf16"
+        compiled = device.type == "cuda" if train.compile is None else train.compile
+        self.loss = torch.compile(self._loss) if compiled else self._loss
+
+    def _loss(self, images: Tensor, targets: Tensor, step: Step) -> tuple[Tensor, list[RouterStats]]:
+        with torch.autocast(self.device_type, torch.bfloat16, enabled=self.bf16):
+            logits, stats = self.network.run(images, step)
+        loss = F.cross_entropy(logits.float(), targets, label_smoothing=self.smoothing)
+        for layer in stats:
+            loss = loss + layer.loss
+        return loss, stats
+
+    def forward(self, images: Tensor, targets: Tensor, step: Step, routers_alone: bool) -> Tensor:
+        if routers_alone:
+            loss, self.stats = self.network.router_loss(images, targets), []
+        else:
+            loss, self.stats = self.loss(images, targets, step)
+        # A loss that is not finite spoils its gradient, so one check of the norm covers both.
+        return loss * (loss.detach() * 0 + 1)
+
+
+class Trainer:
+    def __init__(
+        self, config: Config, dataset: Dataset, world: World, saved: Checkpoint | None = None
+    ) -> None:
+        self.config, self.world = config, world
+        self.schedule = Schedule(config, dataset.counts["train"])
+        self.rows = batch_rows(config, world.rank, world.size)
+        self.rows_B = torch.tensor(self.rows, device=world.device)
+        self.augment = Augment(config.data, dataset.info)
+        self.ranks = make_ranks(config, world)
+        network = build(config.model, config.moe, shape_of(dataset.info), config.run.seed, self.ranks)
+        self.network, self.layers = network.to(world.device), network.moe_layers()
+        if saved:
+            # Before DeepSpeed starts, so that it takes its master weights from these.
+            saved.fill(self._pieces("model", network.state_dict()))
+        self.objective = Objective(network, config.train, world.device)
+        self.engine = Engine(self.objective, network, config, world, self.ranks)
+        self.ema = {name: value.clone() for name, value in network.state_dict().items() if config.train.ema}
+        self.steps_done = saved.manifest.step if saved else 0
+        if saved:
+            saved.fill(self.engine.moment_pieces() + self._pieces("ema", self.ema))
+            self.engine.set_steps_done(self.steps_done)
+
+    def step(self, batch: Batch, report: bool = False) -> Metrics:
+        """Trains on this rank's rows of a global batch. Only a step that reports reads metrics off the device."""
+        config, done, device = self.config, self.steps_done, self.world.device
+        rate, routers_alone = self.schedule.rate(done), done < self.schedule.router_steps
+        self.engine.set_rates(0 if routers_alone else rate, rate if routers_alone else 0)
+        # For a user's modules that draw from torch's generator, so that a resume repeats them.
+        generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        generator.manual_seed(noise.fold(config.run.seed, done, self.world.rank))
+        with record_function("pmoe.data"):
+            keys_B = noise.image_keys(config.run.seed, done, self.rows_B)
+            images, labels_B = (value.to(device, non_blocking=True) for value in (batch.images, batch.labels))
+            images, targets = self.augment(images, labels_B, keys_B)
+        clock = [torch.full((), float(value), device=device) for value in (done, done / self.schedule.steps)]
+
+        losses, stats = [], []
+        for part in zip(
+            *(value.chunk(config.train.accumulate) for value in (images, targets, keys_B)), strict=True
+        ):
+            if losses:
+                self.engine.next_micro_batch()
+            loss = self.engine.forward(part[0], part[1], Step(part[2], *clock), routers_alone)
+            self.engine.backward(loss)
+            losses.append(loss.detach())
+            stats.append(self.objective.stats)
+        by_layer = dict(zip(self.layers, map(list, zip(*stats, strict=True)), strict=not routers_alone))
+        metrics = self._report(losses, by_layer) if report else {}
+        norm = self.engine.step()
+        if not math.isfinite(norm):
+            raise UserError(
+                f"the loss or gradient of step {done + 1} is not finite, so the run stops with its checkpoints "
+                f"intact; lower optim.lr={config.optim.lr}, or set optim.clip or optim.warmup_steps"
+            )
+        self._after_step(by_layer)
+        return metrics | {"train/lr": rate, "train/grad_norm": norm} if report else {}
+
+    @torch.no_grad()
+    def _after_step(self, by_layer: dict[str, list[RouterStats]]) -> None:
+        self.steps_done += 1
+        for name, stats in by_layer.items():
+            self.layers[name].router.after_step(stats)
+        if self.ema:
+            # An early average would be mostly initial weights.
+            decay = min(self.config.train.ema, self.steps_done / (self.steps_done + 9))
+            update = torch.optim.swa_utils.get_ema_multi_avg_fn(decay)
+            live = self.network.state_dict()
+            for dtype in {value.dtype for value in live.values()}:
+                names = [name for name, value in live.items() if value.dtype == dtype]
+                update([self.ema[name] for name in names], [live[name] for name in names], None)
+
+    @torch.no_grad()
+    def _report(self, losses: list[Tensor], by_layer: dict[str, list[RouterStats]]) -> Metrics:
+        """Means over ranks and micro-batches, by one all-reduce and one read from the device."""
+        means = {"train/loss": torch.stack(losses).mean()}
+        squares = {}
+        for name, stats in by_layer.items():
+            summaries = [summarise(each) for each in stats]
+            for key in summaries[0]:
+                mean = torch.stack([summary[key] for summary in summaries]).mean(0)
+                if mean.ndim:
+                    means |= {f"moe/{name}/{key}/{expert}": value for expert, value in enumerate(mean)}
+                else:
+                    means[f"moe/{name}/{key}"] = mean
+            layer = self.layers[name]
+            squares[f"moe/{name}/router_grad_norm"] = self.engine.squared_gradient(layer.router.parameters())
+            squares[f"moe/{name}/expert_grad_norm"] = self.engine.squared_gradient(layer.experts.parameters())
+        sums = self.ranks.everyone.sum(torch.stack([*means.values(), *squares.values()])).tolist()
+        return {
+            tag: total / self.world.size if tag in means else math.sqrt(total)
+            for tag, total in zip([*means, *squares], sums, strict=True)
+        }
+
+    def _pieces(self, prefix: str, tensors: dict[str, Tensor]) -> list[Piece]:
+        return under(prefix, pieces(self.network, tensors, self.world.rank, self.world.size))
+
+    def state(self) -> list[Piece]:
+        """This rank's part of all that a checkpoint holds. All ranks call it together."""
+        self._average_statistics()
+        weights = self._pieces("model", self.network.state_dict())
+        return weights + self._pieces("ema", self.ema) + self.engine.moment_pieces()
+
+    @contextmanager
+    def weights_to_use(self) -> Iterator[Network]:
+        """The network as it is evaluated: with the moving average in place, if there is one."""
+        self._average_statistics()
+        live = self.network.state_dict()
+        kept = {name: live[name].to("cpu", copy=True) for name in self.ema}
+        self.network.load_state_dict(self.ema, strict=False)
+        try:
+            yield self.network
+        finally:
+            self.network.load_state_dict(kept, strict=False)
+
+    def _average_statistics(self) -> None:
+        """Per-rank BatchNorm statistics differ between replicas, and so may a user's own buffers."""
+        if self.config.parallel.batch_norm == "global" and ":" not in self.config.model.kind:
+            return
+        replicas = GroupPeers(self.world.groups(self.ranks.exchange.size)[1])
+        for name, buffer in self.network.named_buffers():
+            if name.endswith(("running_mean", "running_var")):
+                peers = replicas if name in self.engine.sharded else self.ranks.everyone
+                for value in (buffer, self.ema[name]) if self.ema else (buffer,):
+                    value.copy_(peers.mean(value))

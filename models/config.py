@@ -1,0 +1,194 @@
+"""The `model` and `moe` sections of a recipe. Imports no torch, so that mistakes are reported at once."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from pmoe.section import Section
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+ROUTERS = {
+    "expert_choice": "pmoe.models.routers.expert_choice:ExpertChoice",
+    "top_k": "pmoe.models.routers.top_k:TopK",
+    "soft": "pmoe.models.routers.soft:Soft",
+    "mixture": "pmoe.models.routers.mixture:Mixture",
+}
+NETWORKS = {
+    "wrn": "pmoe.models.wrn:WRN",
+    "vit": "pmoe.models.vit:ViT",
+    "resnet18": "pmoe.models.resnet:ResNet18",
+    "two_layer": "pmoe.models.two_layer:TwoLayer",
+}
+# The `model` keys that each built-in network reads.
+NETWORK_KEYS = {
+    "wrn": {"width", "depth"},
+    "vit": {"size", "depth", "dim", "heads", "patch", "pool", "norm_eps", "drop_path", "recompute"},
+    "resnet18": {"dropout"},
+    "two_layer": {"patch", "neurons", "init_std", "output"},
+}
+VIT_SIZES = {"Ti": (12, 192, 3), "S": (12, 384, 6), "B": (12, 768, 12), "L": (24, 1024, 16)}
+
+
+class ModelConfig(Section):
+    """The network. Image size, channels and classes come from the data."""
+
+    kind: str = "wrn"
+    """`wrn`, `vit`, `resnet18`, `two_layer`, or your own `Network` as `package.module:Class`."""
+    width: PositiveInt = 10
+    """The WRN's widening factor."""
+    depth: PositiveInt | None = None
+    """The WRN's layers (10, 16, 22, ...; default 10), or the ViT's blocks (default by `size`)."""
+    size: Literal["Ti", "S", "B", "L"] = "Ti"
+    """The ViT's depth, dim and heads."""
+    dim: PositiveInt | None = None
+    """The ViT's patch width, in place of the one that `size` gives."""
+    heads: PositiveInt | None = None
+    """The ViT's attention heads, in place of those that `size` gives."""
+    patch: PositiveInt = 16
+    """Patch side in pixels, for `vit` and `two_layer`."""
+    pool: Literal["mean", "token"] = "mean"
+    """The ViT classifies the mean patch, or a class token."""
+    norm_eps: PositiveFloat = 1e-6
+    """The epsilon of the ViT's LayerNorms."""
+    drop_path: Share = 0
+    """Stochastic depth in the ViT's last block; it rises linearly from 0 in the first."""
+    recompute: bool = False
+    """Activation checkpointing: run each ViT block again in backward, to save memory."""
+    dropout: Share = 0.1
+    """Dropout in the hidden layer of the ResNet's head."""
+    neurons: PositiveInt = 40
+    """Hidden neurons of `two_layer`, over all experts."""
+    init_std: PositiveFloat = 0.1
+    """Standard deviation of the first layer of `two_layer`."""
+    output: Literal["normal", "signs"] = "normal"
+    """The frozen second layer of `two_layer`: N(0, 1), or +1 and -1 for alternate experts."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Free keys for your own network."""
+
+    @property
+    def vit_shape(self) -> tuple[int, int, int]:
+        depth, dim, heads = VIT_SIZES[self.size]
+        return self.depth or depth, self.dim or dim, self.heads or heads
+
+    @model_validator(mode="after")
+    def _fits_kind(self) -> Self:
+        if ":" in self.kind:
+            return self
+        if self.kind not in NETWORKS:
+            raise ValueError(
+                f"model.kind={self.kind} is unknown; use {', '.join(NETWORKS)} or package.module:Class"
+            )
+        keys = NETWORK_KEYS[self.kind]
+        if idle := sorted(self.model_dump(exclude_defaults=True).keys() - keys - {"kind"}):
+            raise ValueError(
+                f"model.{idle[0]} has no effect on model.kind={self.kind}; use {', '.join(sorted(keys))}"
+            )
+        if self.kind == "wrn" and self.depth and (self.depth < 10 or self.depth % 6 != 4):
+            raise ValueError(f"model.depth={self.depth} is not a WRN's depth; use 10, 16, 22, 28, ...")
+        _, dim, heads = self.vit_shape
+        if dim % heads:
+            raise ValueError(f"model.dim={dim} is not a multiple of model.heads={heads}; change either")
+        return self
+
+
+class Losses(Section):
+    """Weights of the routers' losses. An unset weight is the router's usual one, and 0 is off."""
+
+    importance: NonNegativeFloat | None = None
+    """Usually 0.005 for V-MoE's top-k and 0.1 for Shazeer's."""
+    load: NonNegativeFloat | None = None
+    """Usually as `importance`."""
+    switch: NonNegativeFloat | None = None
+    """Off unless set; try 0.01."""
+    kl: NonNegativeFloat | None = None
+    """Usually 0.01 for the mixture."""
+    z: NonNegativeFloat | None = None
+    """Off unless set; try 0.001."""
+    capacity: NonNegativeFloat | None = None
+    """Off unless set; try 0.01."""
+
+
+class MoEConfig(Section):
+    """The MoE layers."""
+
+    router: str = "expert_choice"
+    """`expert_choice`, `top_k`, `soft` or `mixture`."""
+    experts: Annotated[int, Field(ge=0, le=65536)] = 4
+    """Experts in each layer. 0 gives the dense twin."""
+    blocks: list[int] | None = None
+    """The MoE blocks, from 0, or from -1 at the end. Default: the WRN's last, or every second of the ViT."""
+    last: PositiveInt | None = None
+    """Keep only this many of those blocks, from the end."""
+    hidden: PositiveInt | None = None
+    """An MLP expert's hidden size. Default: 4 x dim in the ViT, 512 / experts in the ResNet's head."""
+    patch: PositiveInt = 1
+    """The side of a routed patch on the WRN's feature map."""
+    kernel: Literal[1, 3, 5, 7] = 1
+    """The side of a conv expert's kernel."""
+    shared: bool = False
+    """Add one MLP expert that sees every patch."""
+    group: PositiveInt = 1
+    """Images that share capacity and losses in training. Evaluation routes each image alone."""
+    capacity_factor: PositiveFloat | None = None
+    """Slots for each patch and choice. Default: 2 for the ViT's expert choice, 1.05 for top-k, else 1."""
+    capacity: PositiveInt | None = None
+    """Slots of each expert for each image (the paper's l), in place of the factor."""
+    eval_capacity_factor: PositiveFloat | None = None
+    """Another factor for evaluation. If unset, top-k that trains on groups drops nothing there."""
+    gate: Literal["one", "selected", "patches", "experts"] | None = None
+    """Expert choice's gate: 1, or a softmax over these. Default: `patches` in the WRN, else `experts`."""
+    renormalise: bool = False
+    """Scale each patch's gates to sum to one."""
+    k: PositiveInt = 2
+    """Top-k: experts for each patch."""
+    form: Literal["vmoe", "shazeer"] = "vmoe"
+    """Top-k: fixed noise and a softmax before choosing, or learned noise and a softmax after."""
+    priority: bool = False
+    """Top-k: serve patches by descending top gate, not in order."""
+    dropless: bool = False
+    """Top-k: no capacity. Shapes then depend on the data, at one host sync for each layer."""
+    noise: NonNegativeFloat = 1
+    """Top-k: a multiplier on the training noise."""
+    noise_decay: bool = False
+    """Top-k: the noise falls linearly to 0 over the run."""
+    bias_rate: NonNegativeFloat = 0
+    """Top-k: the step of loss-free bias balancing; try 0.001."""
+    temperature: PositiveFloat = 1
+    """Divides the router's logits."""
+    input_norm: bool = False
+    """LayerNorm on the router's input."""
+    input_dropout: Share = 0
+    """Dropout on the router's input."""
+    uniform_steps: NonNegativeInt = 0
+    """Route uniformly for this many steps, then release the router over as many again."""
+    router_std: PositiveFloat | None = None
+    """Standard deviation of the router's initial weights. Default: 1e-4 in the WRN, else 0.02."""
+    losses: Losses = Losses()
+
+    def with_defaults(self, **defaults: object) -> Self:
+        """A network's own values for the keys that the recipe left unset."""
+        return self.model_copy(update={k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+    @field_validator("router")
+    @classmethod
+    def _known_router(cls, router: str) -> str:
+        if router not in ROUTERS:
+            raise ValueError(f"moe.router={router} is unknown; use {', '.join(ROUTERS)}")
+        return router
+
+    @model_validator(mode="after")
+    def _fits_router(self) -> Self:
+        if self.router == "top_k" and 0 < self.experts < self.k:
+            raise ValueError(f"moe.k={self.k} is more than moe.experts={self.experts}; lower moe.k")
+        if self.router != "top_k" and (self.dropless or self.bias_rate):
+            raise ValueError("moe.dropless and moe.bias_rate need moe.router=top_k; set that, or unset them")
+        return self

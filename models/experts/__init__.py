@@ -1,0 +1,1 @@
+"""Experts: stacked tensors, run by one batched operation."""

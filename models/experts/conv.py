@@ -1,0 +1,115 @@
+"""pMoE's experts (Chowdhury et al. 2023): gate, BatchNorm, ReLU and a conv, concatenated on channels.
+
+The authors run each expert on a full map that is zero outside its patches. This is the same function
+from the patches alone: the zeros count in the statistics, and come out of BatchNorm and ReLU as one
+constant, whose conv is the same for every image. Each routed pixel adds its difference from that.
+
+E experts, L of them on this rank, G routing groups, S patches a group, C slots an expert and group,
+P pixels a patch, M = G x C x P, K kernel taps, I input channels, O output channels an expert,
+Y x X the map, A = Y x X.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from pmoe.models.experts.base import Experts
+from pmoe.models.norm import EPS, track
+from pmoe.models.plan import Plan, Slots
+from pmoe.models.precision import for_matmul
+from pmoe.models.ranks import ONE_RANK, Ranks
+from pmoe.models.rows import Rows
+
+
+def to_patches(x_BIYX: Tensor, side: int) -> Tensor:
+    """`[B, N, side x side x I]`, in reading order."""
+    x = x_BIYX.permute(0, 2, 3, 1).unflatten(2, (-1, side)).unflatten(1, (-1, side))
+    return x.transpose(2, 3).flatten(3).flatten(1, 2)
+
+
+class ConvExperts(Experts):
+    """Takes `to_patches` of a map, and gives `[B, Y x X, E x O]`."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(
+        self,
+        count: int,
+        channels: int,
+        outputs: int,
+        size: tuple[int, int],
+        patch: int,
+        kernel: int,
+        *,
+        ranks: Ranks = ONE_RANK,
+    ) -> None:
+        super().__init__(count, patch * patch * channels, ranks)
+        self.channels, self.size, self.patch, self.kernel = channels, size, patch, kernel
+        self.patches = size[0] * size[1] // patch**2
+        local, fan_in = len(self.held), channels * kernel**2
+        self.weight = self.normal(channels, kernel, kernel, outputs, std=(3 * fan_in) ** -0.5)
+        self.bias = nn.Parameter(torch.zeros(local, outputs))
+        self.norm_weight = nn.Parameter(torch.ones(local, channels))
+        self.norm_bias = nn.Parameter(torch.zeros(local, channels))
+        self.register_buffer("running_mean", torch.zeros(local, channels))
+        self.register_buffer("running_var", torch.ones(local, channels))
+
+    def dispatch(self, x_GSD: Tensor, plan: Plan) -> list[Tensor]:
+        assert isinstance(plan, Slots)
+        gated_EGCD = plan.dispatch(x_GSD) * plan.gate_EGC[..., None].to(x_GSD.dtype)
+        return [gated_EGCD, plan.index_EGC]
+
+    def forward(self, patches: int, x_LGCD: Tensor, index_LGC: Tensor) -> Tensor:
+        local, groups, _ = index_LGC.shape
+        group, area = patches // self.patches, self.size[0] * self.size[1]
+        x_LMI = x_LGCD.reshape(local, -1, self.channels).to(self.weight.dtype)
+        scale_L1I, shift_L1I = self._normaliser(x_LMI, groups * group * area)
+        background_L1I = shift_L1I.relu()
+        lift_LMI = torch.addcmul(shift_L1I, x_LMI, scale_L1I).relu() - background_L1I
+
+        weight_LIW = for_matmul(self.weight).flatten(2)
+        outputs = self.bias.shape[1]
+        target_AK, inside_AK = self._targets(x_LMI.device)
+        rows = self._rows(index_LGC, group, target_AK, inside_AK)
+        # The last row gathers what falls outside the maps.
+        y = rows.collect(torch.bmm(lift_LMI, weight_LIW).view(-1, outputs))[:-1]
+
+        # A tap reaches a pixel from inside the map just when the mirrored tap stays inside.
+        tap_LKO = torch.bmm(background_L1I, weight_LIW).view(local, -1, outputs)
+        base_LAO = inside_AK.flip(1).to(tap_LKO.dtype) @ tap_LKO + self.bias[:, None].to(tap_LKO.dtype)
+        return y.view(local, groups, group, area, outputs) + base_LAO[:, None, None]
+
+    def combine(self, y: Tensor, plan: Plan, patches: int) -> Tensor:
+        return y.permute(1, 2, 3, 0, 4).flatten(3).flatten(1, 2)
+
+    def _normaliser(self, x_LMI: Tensor, pixels: int) -> tuple[Tensor, Tensor]:
+        """BatchNorm as a scale and a shift, over maps that are zero wherever nothing was routed."""
+        mean_LI, var_LI = self.running_mean, self.running_var
+        if self.training:
+            peers = self.ranks.expert_norm
+            mean_LI, square_LI = peers.mean(torch.stack([x_LMI.sum(1), x_LMI.square().sum(1)]) / pixels)
+            var_LI = (square_LI - mean_LI.square()).clamp(min=0)
+            track(self.running_mean, self.running_var, mean_LI, var_LI, pixels * peers.size)
+        scale_LI = self.norm_weight * (var_LI + EPS).rsqrt()
+        return scale_LI[:, None], (self.norm_bias - mean_LI * scale_LI)[:, None]
+
+    def _targets(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The output pixel that each input pixel feeds through each tap, and whether it is on the map."""
+        height, width = self.size
+        shift = self.kernel // 2 - torch.arange(self.kernel, device=device)
+        y = (torch.arange(height, device=device)[:, None] + shift)[:, None, :, None]
+        x = (torch.arange(width, device=device)[:, None] + shift)[None, :, None, :]
+        inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+        return (y * width + x).view(height * width, -1), inside.view(height * width, -1)
+
+    def _rows(self, index_LGC: Tensor, group: int, target_AK: Tensor, inside_AK: Tensor) -> Rows:
+        """The row of the stacked output maps for each slot, pixel and tap."""
+        local, groups, _ = index_LGC.shape
+        area = target_AK.shape[0]
+        outside = local * groups * group * area
+        target_1KYX = torch.where(inside_AK, target_AK, outside).T.unflatten(1, self.size)[None]
+        target_NW = to_patches(target_1KYX, self.patch)[0]
+        first_LG1 = torch.arange(local * groups, device=index_LGC.device).view(local, groups, 1) * group
+        start_LGC = (first_LG1 + index_LGC // self.patches) * area
+        row_LGCW = target_NW[index_LGC % self.patches] + start_LGC[..., None]
+        return Rows.of(row_LGCW.flatten().clamp(max=outside), outside + 1)

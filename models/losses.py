@@ -1,0 +1,92 @@
+"""The routers' losses. Each is taken over a routing group before any dropping, then averaged over groups.
+
+G routing groups, S patches a group, E experts.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pmoe.models.ranks import Peers
+
+
+@dataclass
+class Scores:
+    """What a router saw and chose."""
+
+    logits_GSE: Tensor
+    noisy_GSE: Tensor
+    probability_GSE: Tensor
+    """The softmax of the clean logits over experts, whatever the gate."""
+    choices: float
+    """Experts for each patch: top-k's K, or the capacity factor."""
+    capacity: int
+    peers: Peers
+    """The ranks that a group spans: only a per-image head's does."""
+    learned_std_GSE: Tensor | None = None
+
+    def mean(self, value_GSE: Tensor) -> Tensor:
+        """`[G, E]`: the mean over a group's patches."""
+        return self.peers.mean(value_GSE.mean(1))
+
+
+def _cv_squared(value_GE: Tensor) -> Tensor:
+    return (value_GE.var(1, correction=0) / value_GE.mean(1).square()).mean()
+
+
+def importance(scores: Scores) -> Tensor:
+    """Shazeer et al. 2017, eq. 7."""
+    return _cv_squared(scores.mean(scores.probability_GSE))
+
+
+def load(scores: Scores) -> Tensor:
+    """The chance that an expert is chosen if its noise is drawn again. Shazeer et al. 2017, eq. 9 to 11.
+
+    With fixed noise the threshold is V-MoE's (Riquelme et al. 2021, appendix A), which counts the
+    expert itself.
+    """
+    experts = scores.logits_GSE.shape[2]
+    k = min(math.ceil(scores.choices), experts)
+    if scores.learned_std_GSE is None:
+        margin_GSE = (scores.logits_GSE - scores.noisy_GSE.topk(k).values[..., -1:]) * experts
+    elif k == experts:
+        return scores.logits_GSE.new_zeros(())
+    else:
+        top_GSK = scores.noisy_GSE.topk(k + 1).values
+        last_in, first_out = top_GSK[..., -2:-1], top_GSK[..., -1:]
+        threshold_GSE = torch.where(scores.noisy_GSE >= last_in, first_out, last_in)
+        margin_GSE = (scores.logits_GSE - threshold_GSE) / scores.learned_std_GSE
+    # The floor keeps a group whose every chance underflows from dividing 0 by 0.
+    return _cv_squared(scores.mean(torch.special.ndtr(margin_GSE)) + 1e-10)
+
+
+def switch(scores: Scores) -> Tensor:
+    """Fedus et al. 2022, eq. 4."""
+    first_GSE = torch.zeros_like(scores.logits_GSE).scatter(2, scores.noisy_GSE.argmax(2, keepdim=True), 1)
+    overlap_G = (scores.mean(first_GSE) * scores.mean(scores.probability_GSE)).sum(1)
+    return first_GSE.shape[2] * overlap_G.mean()
+
+
+def kl(scores: Scores) -> Tensor:
+    """KL(mean probability || uniform). Rokah et al. 2026."""
+    mean_GE = scores.mean(scores.probability_GSE).clamp(min=1e-30)
+    return (mean_GE * (mean_GE * mean_GE.shape[1]).log()).sum(1).mean()
+
+
+def z(scores: Scores) -> Tensor:
+    """Zoph et al. 2022, eq. 5."""
+    return scores.logits_GSE.logsumexp(2).square().mean()
+
+
+def capacity(scores: Scores) -> Tensor:
+    """Zero until an expert's expected load passes its capacity."""
+    expected_GE = scores.choices * scores.logits_GSE.shape[1] * scores.mean(scores.probability_GSE)
+    return (expected_GE / scores.capacity - 1).relu().square().mean()
+
+
+LOSSES: dict[str, Callable[[Scores], Tensor]] = {
+    loss.__name__: loss for loss in (importance, load, switch, kl, z, capacity)
+}

@@ -1,0 +1,33 @@
+"""What a layer's routing looks like, for logs and reports. B images, N patches, E experts."""
+
+import torch
+from torch import Tensor
+
+from pmoe.models.plan import Slots
+from pmoe.models.routers.base import RouterStats
+
+
+def gates(stats: RouterStats) -> Tensor:
+    """`[B, N, E]`: the weight with which each expert took each patch, and 0 where it did not."""
+    if not isinstance(stats.plan, Slots):
+        return stats.probability_BNE
+    images, patches, _ = stats.probability_BNE.shape
+    gate_EGS = stats.plan.per_patch(stats.plan.gate_EGC, images * patches // stats.plan.shape[1])
+    return gate_EGS.permute(1, 2, 0).reshape(images, patches, -1)
+
+
+def summarise(stats: RouterStats) -> dict[str, Tensor]:
+    """Means over this rank's patches, on the device, so that they average over ranks and micro-batches.
+
+    `use` is a vector: each expert's share of the choices where patches choose, else of the probability.
+    """
+    taken_BNE = gates(stats) > 0
+    summary = {
+        "use": stats.probability_BNE.mean((0, 1)),
+        "entropy": torch.special.entr(stats.probability_BNE).sum(2).mean(),
+        "uncovered": 1 - taken_BNE.any(2).float().mean(),
+    }
+    if stats.asked_E is not None:
+        summary["use"] = stats.asked_E / stats.asked_E.sum()
+        summary["dropped"] = 1 - taken_BNE.sum() / stats.asked_E.sum()
+    return summary | {f"{name}_loss": value for name, value in stats.losses.items()}

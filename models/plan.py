@@ -1,0 +1,75 @@
+"""Plans: which patches fill which expert's slots, and with what gates.
+
+E experts, G routing groups, S patches a group, C slots an expert and group, D width.
+Every tensor of a plan starts `[E, G]`, so an exchange can cut it by expert or by group.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pmoe import noise
+from pmoe.models.rows import Rows
+
+
+class Slots(NamedTuple):
+    """Each slot holds one patch. An empty slot names any patch, with gate 0."""
+
+    index_EGC: Tensor
+    gate_EGC: Tensor
+    keys_EGC: Tensor | None = None
+    """For dropout inside the experts."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.index_EGC.shape
+
+    def rows(self, patches: int) -> Rows:
+        """The slots as rows of `[G * S, D]`."""
+        groups = self.shape[1]
+        first_G = torch.arange(groups, device=self.index_EGC.device) * patches
+        return Rows.of((self.index_EGC + first_G[:, None]).flatten(), groups * patches)
+
+    def per_patch(self, value_EGC: Tensor, patches: int) -> Tensor:
+        """`[E, G, S]`: each slot's value at its patch, and 0 elsewhere."""
+        return value_EGC.new_zeros(*self.shape[:2], patches).scatter_add(2, self.index_EGC, value_EGC)
+
+    def per_slot(self, value_GS: Tensor) -> Tensor:
+        """`[E, G, C]`: the value of each slot's patch."""
+        return value_GS.expand(self.shape[0], -1, -1).gather(2, self.index_EGC)
+
+    def renormalised(self, patches: int) -> "Slots":
+        total_GS = self.per_patch(self.gate_EGC, patches).sum(0)
+        return self._replace(gate_EGC=self.gate_EGC / self.per_slot(total_GS).clamp(min=1e-12))
+
+    def keyed(self, keys_GS: Tensor) -> "Slots":
+        expert_E = torch.arange(self.shape[0], device=keys_GS.device)
+        return self._replace(keys_EGC=noise.mix(self.per_slot(keys_GS) ^ expert_E[:, None, None]))
+
+    def dispatch(self, x_GSD: Tensor) -> Tensor:
+        return self.rows(x_GSD.shape[1]).spread(x_GSD.flatten(0, 1)).unflatten(0, self.shape)
+
+    def combine(self, y_EGCD: Tensor, patches: int) -> Tensor:
+        gated_EGCD = y_EGCD * self.gate_EGC[..., None].to(y_EGCD.dtype)
+        return self.rows(patches).collect(gated_EGCD.flatten(0, 2)).unflatten(0, (-1, patches))
+
+
+class Blend(NamedTuple):
+    """Each slot holds a weighted sum of its group's patches."""
+
+    dispatch_EGCS: Tensor
+    combine_EGCS: Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.dispatch_EGCS.shape[:3]
+
+    def dispatch(self, x_GSD: Tensor) -> Tensor:
+        return torch.einsum("egcs,gsd->egcd", self.dispatch_EGCS.to(x_GSD.dtype), x_GSD)
+
+    def combine(self, y_EGCD: Tensor, patches: int) -> Tensor:
+        return torch.einsum("egcs,egcd->gsd", self.combine_EGCS.to(y_EGCD.dtype), y_EGCD)
+
+
+Plan = Slots | Blend

@@ -1,0 +1,1 @@
+"""Routers: one file each, named in `config.ROUTERS`."""

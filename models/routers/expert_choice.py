@@ -1,0 +1,34 @@
+"""Each expert takes its top patches. Zhou et al. 2022, and Chowdhury et al. 2023 inside one image.
+
+B images, N patches an image, G routing groups, S patches a group, E experts, C slots, D width.
+"""
+
+import torch
+from torch import Tensor
+
+from pmoe.models.plan import Plan, Slots
+from pmoe.models.routers.base import Router, RouterStats, top
+from pmoe.models.step import Step
+
+
+class ExpertChoice(Router):
+    capacity_factor = 2.0
+
+    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, RouterStats]:
+        logits_GSE = self.logits(x_BND, step)
+        _, patches, experts = logits_GSE.shape
+        probability_GSE = logits_GSE.softmax(2)
+        gate = self.config.gate or "experts"
+        # A softmax over patches keeps the logits' order, but could round them into ties.
+        scores_GSE = probability_GSE if gate == "experts" else logits_GSE
+        capacity = self.capacity(patches)
+        index_EGC = top(self.to_choose_by(scores_GSE, step).permute(2, 0, 1), capacity)
+        if gate == "patches":
+            scores_GSE = scores_GSE.softmax(1)
+        gate_EGC = scores_GSE.permute(2, 0, 1).gather(2, index_EGC)
+        if gate == "selected":
+            gate_EGC = gate_EGC.softmax(2)
+        elif gate == "one":
+            gate_EGC = torch.ones_like(gate_EGC)
+        choices = capacity * experts / patches if self.config.capacity else self.capacity_factor
+        return self.finish(Slots(index_EGC, gate_EGC), logits_GSE, probability_GSE, choices, capacity)

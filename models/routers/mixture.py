@@ -1,0 +1,24 @@
+"""Every expert sees every patch, weighted by a softmax. The dense mixture of Rokah et al. 2026.
+
+B images, N patches an image, G routing groups, S patches a group, E experts, D width.
+"""
+
+import torch
+from torch import Tensor
+
+from pmoe.models.plan import Plan, Slots
+from pmoe.models.routers.base import Router, RouterStats
+from pmoe.models.step import Step
+
+
+class Mixture(Router):
+    def usual_losses(self) -> dict[str, float]:
+        return {"kl": 0.01}
+
+    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, RouterStats]:
+        logits_GSE = self.logits(x_BND, step)
+        groups, patches, experts = logits_GSE.shape
+        probability_GSE = logits_GSE.softmax(2)
+        index_EGS = torch.arange(patches, device=x_BND.device).expand(experts, groups, patches)
+        plan = Slots(index_EGS, probability_GSE.permute(2, 0, 1))
+        return self.finish(plan, logits_GSE, probability_GSE, experts, patches)

@@ -1,0 +1,102 @@
+"""Each patch takes its top experts, with noise. Riquelme et al. 2021 (V-MoE) and Shazeer et al. 2017.
+
+B images, N patches an image, G routing groups, S patches a group, E experts, K choices, C slots, D width.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pmoe import noise
+from pmoe.models.config import MoEConfig
+from pmoe.models.plan import Plan, Slots
+from pmoe.models.ranks import Ranks
+from pmoe.models.routers.base import Router, RouterStats, top
+from pmoe.models.step import Step
+
+
+class TopK(Router):
+    capacity_factor = 1.05
+    bias: Tensor
+
+    def __init__(self, config: MoEConfig, width: int, patches: int, ranks: Ranks) -> None:
+        super().__init__(config, width, patches, ranks)
+        if config.form == "shazeer":
+            self.noise_weight = nn.Parameter(torch.zeros(config.experts, width))
+        if config.bias_rate:
+            self.register_buffer("bias", torch.zeros(config.experts))
+
+    def usual_losses(self) -> dict[str, float]:
+        if self.config.bias_rate:
+            return {}
+        return dict.fromkeys(("importance", "load"), 0.1 if self.config.form == "shazeer" else 0.005)
+
+    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, RouterStats]:
+        config = self.config
+        logits_GSE = self.logits(x_BND, step)
+        probability_GSE = logits_GSE.softmax(2)
+        noisy_GSE, softmax_GSE, std_GSE = logits_GSE, probability_GSE, None
+        if step is not None and config.form == "shazeer":
+            std_GSE = self.grouped(F.softplus(x_BND @ self.noise_weight.float().T) + 0.01)
+        if step is not None and config.noise:
+            draw_GSE = self.grouped(noise.normal(step.keys_B, self.salt, (x_BND.shape[1], config.experts)))
+            scale = config.noise * (1 - step.progress) if config.noise_decay else config.noise
+            noisy_GSE = logits_GSE + draw_GSE * (
+                scale / config.experts if std_GSE is None else scale * std_GSE
+            )
+            softmax_GSE = noisy_GSE.softmax(2)
+
+        scores_GSE = softmax_GSE + self.bias if config.bias_rate else noisy_GSE
+        expert_GSK = top(self.to_choose_by(scores_GSE, step), config.k)
+        if config.form == "shazeer":
+            gate_GSK = noisy_GSE.gather(2, expert_GSK).softmax(2)
+        else:
+            gate_GSK = softmax_GSE.gather(2, expert_GSK)
+
+        capacity = self.capacity(logits_GSE.shape[1], config.k)
+        plan, asked_E = self._fill(expert_GSK, gate_GSK, capacity)
+        return self.finish(plan, logits_GSE, probability_GSE, config.k, capacity, noisy_GSE, std_GSE, asked_E)
+
+    def _drops_nothing(self) -> bool:
+        # One image is far less balanced than the groups that the capacity was meant for.
+        alone = not self.training and self.config.group > 1 and not self.config.eval_capacity_factor
+        return self.config.dropless or alone
+
+    def _fill(self, expert_GSK: Tensor, gate_GSK: Tensor, capacity: int) -> tuple[Slots, Tensor]:
+        """Serves all first choices, then all second choices, until an expert's slots are full."""
+        pooled = False
+        if self._drops_nothing():
+            capacity = expert_GSK.shape[1]
+            # An exported graph needs static shapes, so there every expert has room for every patch.
+            pooled = capacity > 1 and not torch.compiler.is_exporting()
+        if pooled:
+            expert_GSK, gate_GSK = expert_GSK.flatten(0, 1)[None], gate_GSK.flatten(0, 1)[None]
+        groups, patches, k = expert_GSK.shape
+        device = expert_GSK.device
+
+        order_GS = top(gate_GSK[..., 0], patches) if self.config.priority else None
+        if order_GS is not None:
+            order_GSK = order_GS[..., None].expand(-1, -1, k)
+            expert_GSK, gate_GSK = expert_GSK.gather(1, order_GSK), gate_GSK.gather(1, order_GSK)
+        # R requests, in the order of service.
+        expert_GR, gate_GR = expert_GSK.mT.flatten(1), gate_GSK.mT.flatten(1)
+        requests = k * patches
+        by_expert_GR = (expert_GR * requests + torch.arange(requests, device=device)).argsort(dim=1)
+        asked_GE = expert_GR.new_zeros(groups, self.config.experts)
+        asked_GE = asked_GE.scatter_add(1, expert_GR, torch.ones_like(expert_GR))
+        if pooled:
+            capacity = self.ranks.exchange.largest(asked_GE.max())
+
+        slot_C = torch.arange(capacity, device=device)
+        place_GEC = (asked_GE.cumsum(1) - asked_GE)[..., None] + slot_C
+        request = by_expert_GR.gather(1, place_GEC.flatten(1).clamp(max=requests - 1))
+        index = request % patches if order_GS is None else order_GS.gather(1, request % patches)
+        gate_GEC = gate_GR.gather(1, request).view_as(place_GEC) * (slot_C < asked_GE[..., None])
+        return Slots(index.view_as(place_GEC).transpose(0, 1), gate_GEC.transpose(0, 1)), asked_GE.sum(0)
+
+    def after_step(self, stats: list[RouterStats]) -> None:
+        """Loss-free balancing, DeepSeek-V3."""
+        if self.config.bias_rate:
+            asked_E = torch.stack([each.asked_E for each in stats if each.asked_E is not None]).sum(0)
+            asked_E = self.ranks.everyone.sum(asked_E)
+            self.bias += self.config.bias_rate * (asked_E.sum() - asked_E * len(asked_E)).sign()
