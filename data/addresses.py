@@ -14,13 +14,20 @@ def is_remote(address: str) -> bool:
     return "://" in address
 
 
+def split(url: str) -> tuple[str, str, str]:
+    """The bare URL, then its `user:password` and its query, either of which may be a credential."""
+    scheme, _, rest = url.partition("://")
+    # Keys are pasted with their slashes, which urlsplit would take for the path. Outside HTTP, an @ with no
+    # password before it is part of the address.
+    user_only = r"[^/?]*|" if scheme.lower().startswith("http") else ""
+    login = re.match(rf"({user_only}[^/:?\[]*:(?!\d+[/?])[^@]*)@", rest)
+    place, _, query = rest[login.end() if login else 0 :].partition("?")
+    return f"{scheme}://{place}", login[1] if login else "", query
+
+
 def public(address: str) -> str:
-    """The address without the user, password and query, any of which may be a credential."""
-    if not is_remote(address):
-        return address
-    # A key may hold a slash. Only hf:// has an @ of its own, before a revision.
-    user = r"://[^/]*@" if address.startswith("hf://") else r"://(?:[^/]*|[^/:]*:(?!\d+/)[^@]*)@"
-    return re.sub(user, "://", address, count=1).partition("?")[0]
+    """Fit to be shown or saved."""
+    return split(address)[0] if is_remote(address) else address
 
 
 def allowed(address: str) -> str:
@@ -43,5 +50,6 @@ def join(folder: str, name: str) -> str:
             f"the manifest in {public(folder)} names {name}, which is outside its folder; "
             "index the shards by their URLs"
         )
-    base, mark, query = folder.partition("?")
-    return f"{base.rstrip('/')}/{quote(name) if folder.startswith('http') else name}{mark}{query}"
+    query = f"?{query}" if (query := split(folder)[2]) else ""
+    base = folder.removesuffix(query).rstrip("/")
+    return f"{base}/{quote(name) if folder.startswith('http') else name}{query}"

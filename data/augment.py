@@ -3,6 +3,7 @@
 A row's draws come from its key alone, so no layout changes them. B images, C channels, H x W pixels.
 """
 
+import math
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from pmoe.errors import UserError
 from pmoe.noise import fold, uniform
 
 CROP, FLIP, RESIZED_CROP, RANDAUGMENT, MIXUP = (fold(0xDA7A, use) for use in range(5))
+CROP_TRIES = 10
+QUANTILES = 4096
 
 
 def to_model_size(images_BCHW: Tensor, info: DataInfo) -> Tensor:
@@ -65,15 +68,62 @@ def random_flip(images_BCHW: Tensor, keys_B: Tensor) -> Tensor:
     return torch.where(uniform(keys_B, FLIP, (1, 1, 1)) < 0.5, images_BCHW.flip(-1), images_BCHW)
 
 
+def resized_crop(images_BCHW: Tensor, smallest: float, size: tuple[int, int], keys_B: Tensor) -> Tensor:
+    """torchvision's distribution of boxes, but with one resampling for the batch, and no sync."""
+    height, width = images_BCHW.shape[2:]
+    area, ratio, x, y = uniform(keys_B, RESIZED_CROP, (4, CROP_TRIES + 1)).unbind(1)
+    area, ratio = smallest + (1 - smallest) * area, ((2 * ratio - 1) * math.log(4 / 3)).exp() * height / width
+    # Sides as shares of the image's. The first try that fits is taken, and the last is the whole image.
+    sides = torch.stack([area * ratio, area / ratio], -1).sqrt()
+    sides[:, -1].fill_(1)
+    first_B = (sides <= 1).all(-1).byte().argmax(1)
+    wide_B, tall_B = sides.take_along_dim(first_B.view(-1, 1, 1), 1)[:, 0].unbind(1)
+
+    def axis(side_B: Tensor, place_B: Tensor, count: int) -> Tensor:
+        centres = (torch.arange(count, device=keys_B.device) + 0.5) / count
+        return 2 * ((place_B * (1 - side_B))[:, None] + side_B[:, None] * centres) - 1
+
+    across, down = axis(wide_B, x[:, 0], size[1])[:, None, :], axis(tall_B, y[:, 0], size[0])[:, :, None]
+    grid = torch.stack(torch.broadcast_tensors(across, down), -1)
+    crops = F.grid_sample(images_BCHW.float(), grid, padding_mode="border", align_corners=False)
+    return crops.round_().byte() if images_BCHW.dtype == torch.uint8 else crops
+
+
+@cache
+def _beta_quantiles(alpha: float, device: torch.device) -> Tensor:
+    from scipy.special import betaincinv
+
+    levels = (torch.arange(QUANTILES).numpy() + 0.5) / QUANTILES
+    return torch.from_numpy(betaincinv(alpha, alpha, levels)).float().to(device)
+
+
+def mixup(x: Tensor, own_B: Tensor) -> Tensor:
+    """Blends rows 2i and 2i + 1, each keeping the share `own_B` of itself."""
+    partners = x.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
+    return torch.lerp(partners, x, own_B.view(-1, *[1] * (x.ndim - 1)))
+
+
 class Augment:
     def __init__(self, config: DataConfig, info: DataInfo) -> None:
         self.config, self.info = config, info
 
     def __call__(self, images: Tensor, labels: Tensor, keys_B: Tensor) -> tuple[Tensor, Tensor]:
         """Normalised images, and targets for `cross_entropy`: the labels, or probabilities with mixup."""
-        config = self.config
+        config, info = self.config, self.info
+        if config.resized_crop:
+            images = resized_crop(images, config.resized_crop, (info.height, info.width), keys_B)
         if config.crop:
             images = random_crop(images, config.crop, keys_B)
         if config.flip:
             images = random_flip(images, keys_B)
-        return normalise(images, self.info), labels
+        if config.randaugment:
+            # torchvision takes over a second to import.
+            from pmoe.data.randaugment import randaugment
+
+            images = randaugment(images, config.randaugment, config.magnitude, keys_B, RANDAUGMENT)
+        images = normalise(images, info)
+        if not config.mixup:
+            return images, labels
+        own_B = _beta_quantiles(config.mixup, images.device)[(uniform(keys_B, MIXUP) * QUANTILES).long()]
+        one_hot = labels[:, None] == torch.arange(len(info.classes), device=labels.device)
+        return mixup(images, own_B), mixup(one_hot.float(), own_B)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pmoe.data import derived
 from pmoe.data.augment import to_model_size
 from pmoe.data.config import DataConfig
 from pmoe.data.digits import embedded_digits
@@ -19,6 +21,7 @@ from pmoe.data.order import Order
 from pmoe.data.reader import Sharded
 from pmoe.data.splits import Split
 from pmoe.data.storage import Storage
+from pmoe.data.tasks import select
 from pmoe.errors import UserError
 
 __all__ = ["Batch", "DataInfo", "Dataset", "open_dataset"]
@@ -148,7 +151,8 @@ def _ahead(
         while pending:
             yield from pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        # A fault is reported at once, not after the other threads have used up their retries.
+        pool.shutdown(wait=not isinstance(sys.exception(), UserError), cancel_futures=True)
 
 
 def _sized(info: DataInfo, config: DataConfig) -> DataInfo:
@@ -159,17 +163,30 @@ def _sized(info: DataInfo, config: DataConfig) -> DataInfo:
     return info.model_copy(update={**sizes, "padded": bool(config.pad_to)})
 
 
-def open_dataset(config: DataConfig, seed: int) -> Dataset:
-    """Reads the manifest, and the labels if the task or a subset needs them, but no shard."""
-    splits: dict[str, Split]
+def _stored(config: DataConfig) -> tuple[DataInfo, dict[str, Split], list[str], str]:
+    """The data before any task: its description, splits, attributes and fingerprint."""
     if config.shards == "digits":
         info, held, content = embedded_digits()
-        splits = dict(held)
+        return info, dict(held), [], content
+    storage = Storage(config)
+    manifest = storage.manifest()
+    described = manifest.model_dump(include={"classes", "mean", "std"})
+    info = DataInfo(**described, **manifest.layout.model_dump(exclude={"raw"}))
+    splits = {name: Sharded(storage, shards, manifest.layout) for name, shards in manifest.splits.items()}
+    return info, dict(splits), manifest.attributes, manifest.fingerprint()
+
+
+def open_dataset(config: DataConfig, seed: int) -> Dataset:
+    """Reads the manifest, and the labels if the task or a subset needs them, but no shard."""
+    if config.task == "patterns":
+        return Dataset(config, seed, *derived.patterns(config, seed), "patterns")
+    info, stored, attributes, fingerprint = _stored(config)
+    if config.task == "collage":
+        info, splits = derived.collages(config, seed, info, stored)
+    elif config.task == "vehicles":
+        info, splits = derived.vehicles(config, seed, info, stored)
     else:
-        storage = Storage(config)
-        manifest = storage.manifest()
-        described = manifest.model_dump(include={"classes", "mean", "std"})
-        info = DataInfo(**described, **manifest.layout.model_dump(exclude={"raw"}))
-        splits = {name: Sharded(storage, shards, manifest.layout) for name, shards in manifest.splits.items()}
-        content = manifest.fingerprint()
-    return Dataset(config, seed, info, splits, hashlib.sha256(content.encode()).hexdigest()[:16])
+        info, splits = select(config, seed, info, stored, attributes)
+    if "test" not in splits:
+        raise UserError(f"data.task={config.task} needs shards with a test split; index them with --test")
+    return Dataset(config, seed, info, splits, hashlib.sha256(fingerprint.encode()).hexdigest()[:16])

@@ -13,7 +13,7 @@ from pmoe.data.manifest import MAX_SIDE, Layout, Manifest
 from pmoe.data.order import shuffled
 from pmoe.data.sources import celeba, cifar, folder, mnist
 from pmoe.data.sources.source import Sample, Source
-from pmoe.data.splits import held_out
+from pmoe.data.splits import TEST_SHARE, held_out
 from pmoe.data.storage import download
 from pmoe.data.writer import in_parallel, staging, write_manifest, write_shard
 from pmoe.errors import UserError
@@ -29,7 +29,6 @@ DOWNLOADS = {"mnist": mnist.downloads(), "cifar10": cifar.downloads(10), "cifar1
 DOWNLOAD_RETRIES = 5
 LARGEST_RAW_SIDE = 128
 SHARD_BYTES = 64 * 2**20
-TEST_SHARE = 0.1
 
 
 def prepare(
@@ -55,9 +54,7 @@ def prepare(
             say(f"Note: {note}.")
         splits = dict(found.splits)
         if test is None and "test" not in splits:
-            say(
-                f"Note: there is no test split, so {TEST_SHARE:.0%} of the images become one; --test sets that."
-            )
+            say(f"Note: there is no test split, so {TEST_SHARE:.0%} of the images become one (--test).")
             test = TEST_SHARE
         for split, amount in (("test", test), ("validation", validation)):
             if amount:

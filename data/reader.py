@@ -42,6 +42,14 @@ class OpenShard:
         self.file = storage.open(shard.tar)
         # Threads share it, so it is closed when the last lets go.
         weakref.finalize(self, self.file.close)
+        if (size := os.fstat(self.file.fileno()).st_size) != shard.tar.bytes:
+            storage.forget(shard.tar)
+            last = int(np.searchsorted(self.records["offset"], size, side="right")) - 1
+            place = f"{self._name(last)} ends the shard, which" if last >= 0 else storage.address(shard.tar)
+            raise UserError(
+                f"{place} has {size:,} bytes where the manifest says {shard.tar.bytes:,}, so it is cut short "
+                "or replaced; copy or prepare it again"
+            )
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         """The images of ascending ids. Each run of neighbours is one read."""

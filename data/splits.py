@@ -8,6 +8,9 @@ import numpy as np
 
 from pmoe.data.order import shuffled
 
+TEST_SHARE = 0.1
+"""Of the training images, set aside when data comes with no test split."""
+
 
 class Rows(NamedTuple):
     """Samples, with the fields of a `Batch`. Those that a split lacks are None."""
@@ -18,7 +21,7 @@ class Rows(NamedTuple):
     key_patch: np.ndarray | None = None
 
     def take(self, ids: np.ndarray) -> "Rows":
-        return self._make(None if field is None else field[ids] for field in self)
+        return Rows._make(None if field is None else field[ids] for field in self)
 
 
 class Split(ABC):

@@ -6,6 +6,7 @@ import hashlib
 import http.client
 import io
 import os
+import string
 import tempfile
 import time
 import urllib.error
@@ -13,12 +14,12 @@ import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
 from pmoe.data import manifest
-from pmoe.data.addresses import allowed, is_remote, join, public
+from pmoe.data.addresses import allowed, is_remote, join, public, split
 from pmoe.data.config import DataConfig
 from pmoe.data.manifest import Manifest, StoredFile
 from pmoe.errors import UserError
@@ -30,18 +31,17 @@ MAX_MANIFEST_BYTES = 256 * 2**20
 
 
 def open_url(url: str) -> BinaryIO:
-    user, _, password = url.partition("://")[2].rpartition("@")[0].partition(":")
+    bare, login, query = split(url)
     if not url.startswith("http"):
         import fsspec
 
-        keys = {"key": unquote(user), "secret": unquote(password)} if password else {}
-        filesystem, path = fsspec.url_to_fs(public(url), **keys)
+        keys = dict(zip(("key", "secret"), map(unquote, login.split(":", 1)), strict=True)) if login else {}
+        filesystem, path = fsspec.url_to_fs(bare, **keys)
         return filesystem.open(path, "rb")
-    parts = urlsplit(url)
-    request = urllib.request.Request(public(url) + (f"?{parts.query}" if parts.query else ""))
-    if parts.username:
-        login = unquote(f"{parts.username}:{parts.password or ''}").encode()
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login).decode()}")
+    request = urllib.request.Request(quote(f"{bare}?{query}" if query else bare, safe=string.punctuation))
+    if login:
+        token = base64.b64encode(unquote(login if ":" in login else f"{login}:").encode()).decode()
+        request.add_unredirected_header("Authorization", f"Basic {token}")
     return urllib.request.urlopen(request, timeout=TIMEOUT_S)
 
 
@@ -140,11 +140,6 @@ class Storage:
         try:
             if is_remote(address):
                 return self._cached(address, file)
-            if (size := Path(address).stat().st_size) != file.bytes:
-                raise UserError(
-                    f"{address} has {size:,} bytes where the manifest says {file.bytes:,}: "
-                    "it is cut short or replaced; copy or prepare it again"
-                )
             return Path(address).open("rb", buffering=0)
         except OSError as error:
             remedy = "check data.cache_dir" if is_remote(address) else "copy or prepare it again"

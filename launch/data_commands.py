@@ -101,10 +101,15 @@ def _prepare(args: argparse.Namespace) -> None:
 
 def _index(args: argparse.Namespace) -> None:
     from pmoe.data.index import index
+    from pmoe.data.splits import TEST_SHARE
 
     _clean_up_when_terminated()
     urls = {split: getattr(args, split) for split in ("train", "validation", "test") if getattr(args, split)}
     manifest = index(urls, args.out, size=args.size, grey=args.grey, names=args.classes, workers=args.workers)
+    if not args.test:
+        print(
+            f"Note: with no --test, runs set aside a fixed {TEST_SHARE:.0%} of the images as the test split."
+        )
     print(f"Indexed {_summary(manifest)}. Train with data.shards={args.out}")
 
 

@@ -62,7 +62,8 @@ def read(path: Path, scratch: Path) -> Source:
     for split, pairs in found.items():
         if stray := next((pair for pair in pairs if pair[1] not in labels), None):
             raise UserError(
-                f"{stray[0]} is of the class {stray[1]!r}, which has no training images; rename or remove its folder"
+                f"{stray[0]} is of the class {stray[1]!r}, which has no training images; "
+                "rename or remove its folder"
             )
         splits[split] = numbered(split, (file for file, _ in pairs), (labels[name] for _, name in pairs))
     if "validation" in splits and "test" not in splits:
