@@ -1,0 +1,1 @@
+"""Timings of pmoe beside its peers: `python -m benchmarks SUITE`."""

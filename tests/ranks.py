@@ -1,0 +1,62 @@
+"""Runs a function on real gloo ranks. They fork from a server that has done the slow imports once."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+import traceback
+from multiprocessing.connection import wait
+
+from pmoe.engine.config import ParallelConfig
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["pmoe.engine.loop", "pytest", "hypothesis"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank(env, pipe, function, args):
+    from pmoe.engine.world import join
+
+    os.environ.update(env)
+    try:
+        world = join(ParallelConfig(timeout=120, threads=1))
+        result = function(world, *args)
+        # No rank may leave while another still needs it.
+        world.control.gather(None)
+        pipe.send_bytes(pickle.dumps((True, result)))
+    except BaseException:
+        pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+
+
+def run_ranks(size, function, *args, timeout=400, device="cpu"):
+    """Each rank's result of `function(world, *args)`. Fails as soon as one rank does."""
+    context = FORKS if device == "cpu" else multiprocessing.get_context("spawn")
+    shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    pipes, processes, results = {}, [], [None] * size
+    try:
+        for rank in range(size):
+            ours, theirs = context.Pipe(duplex=False)
+            env = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "DS_ACCELERATOR": device}
+            processes.append(context.Process(target=_rank, args=(env, theirs, function, args)))
+            processes[-1].start()
+            theirs.close()
+            pipes[ours] = rank
+        deadline = time.monotonic() + timeout
+        while pipes:
+            ready = wait(list(pipes), deadline - time.monotonic())
+            assert ready, f"ranks {sorted(pipes.values())} did not finish in {timeout} s"
+            for pipe in ready:
+                rank = pipes.pop(pipe)
+                passed, results[rank] = pickle.loads(pipe.recv_bytes())
+                assert passed, f"rank {rank}:\n{results[rank]}"
+        return results
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
