@@ -1,0 +1,44 @@
+"""Rows of results, as CSV files and as text."""
+
+import csv
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+"""Values by column. A column that a row lacks, or that is None, stays empty."""
+
+
+def columns(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    return list({name: None for row in rows for name in row})
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Replaces the file at once, so that a reader never sees half of it."""
+    names, partial = columns(rows), path.with_name(f".{path.name}")
+    with partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_inert, names))
+        writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
+    partial.replace(path)
+
+
+def cell(value: Any) -> str:
+    """A value as people read it."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return "" if value is None else str(value)
+
+
+def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Aligned columns, for a terminal."""
+    names = columns(rows)
+    lines = [names, *([cell(row.get(name)) for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
