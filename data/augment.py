@@ -7,6 +7,7 @@ import math
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -61,11 +62,17 @@ def random_crop(images_BCHW: Tensor, padding: int, keys_B: Tensor) -> Tensor:
     count, _, height, width = images_BCHW.shape
     top_B, left_B = (uniform(keys_B, CROP, (2,)) * (2 * padding + 1)).long().unbind(1)
     crops = F.pad(images_BCHW, (padding,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    if crops.is_cpu:
+        # NumPy copies a line at a time where torch copies a pixel, which is five times as quick.
+        return torch.from_numpy(crops.numpy()[np.arange(count), :, top_B.numpy(), left_B.numpy()])
     return crops[torch.arange(count, device=keys_B.device), :, top_B, left_B]
 
 
 def random_flip(images_BCHW: Tensor, keys_B: Tensor) -> Tensor:
-    return torch.where(uniform(keys_B, FLIP, (1, 1, 1)) < 0.5, images_BCHW.flip(-1), images_BCHW)
+    # Whole images are picked, as `where` is slow on bytes.
+    count = len(keys_B)
+    rows_B = torch.arange(count, device=keys_B.device) + count * (uniform(keys_B, FLIP) < 0.5)
+    return torch.cat([images_BCHW, images_BCHW.flip(-1)]).index_select(0, rows_B)
 
 
 def resized_crop(images_BCHW: Tensor, smallest: float, size: tuple[int, int], keys_B: Tensor) -> Tensor:

@@ -60,7 +60,8 @@ def read_attributes(file: File) -> tuple[list[str], dict[str, int], list[str]]:
         if not marks and not _is_image(cells[0]):
             if len(cells) == 1 and cells[0].isdecimal():
                 stated = int(cells[0])
-            else:
+            elif len(set(cells)) > len(set(names)):
+                # Of several lines above the rows, the header names the most.
                 names = cells
             continue
         if not marks and len(names) == len(cells) and names[0] != FIRST_ATTRIBUTE:
@@ -82,7 +83,7 @@ def read_attributes(file: File) -> tuple[list[str], dict[str, int], list[str]]:
         if marks.setdefault(_key(cells[0]), bits) != bits:
             raise UserError(f"{file}, line {line}: {cells[0]} already has other values; remove one row")
     if not marks:
-        raise UserError(f"{file} has no row of an image's name and its attributes; download it again")
+        raise UserError(f"{file} has no row that starts with an image's name; put that column first")
     stale = stated is not None and stated != len(marks)
     return names, marks, [f"{file} says {stated:,} rows and has {len(marks):,}"] if stale else []
 
@@ -99,7 +100,7 @@ def read_partition(file: File) -> dict[str, str]:
         if partition.setdefault(_key(cells[0]), SPLITS[cells[1]]) != SPLITS[cells[1]]:
             raise UserError(f"{file}, line {line}: {cells[0]} is already in another split; remove one row")
     if not partition:
-        raise UserError(f"{file} has no row of an image's name and its split; download it again")
+        raise UserError(f"{file} has no row that starts with an image's name; put that column first")
     return partition
 
 
@@ -108,9 +109,13 @@ def _rows(file: File) -> Iterator[tuple[int, list[str]]]:
         text = file.read().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{file} is not UTF-8 text; save it as that") from None
-    return (
-        (number, cells) for number, line in enumerate(text.splitlines(), 1) if (cells := CELL.findall(line))
-    )
+    for number, line in enumerate(text.splitlines(), 1):
+        cells = CELL.findall(line)
+        # pandas numbers the rows that it saves, and may write whole numbers as floats.
+        if len(cells) > 1 and cells[0].isdecimal() and _is_image(cells[1]):
+            del cells[0]
+        if cells:
+            yield number, [cell.removesuffix(".0") for cell in cells] if ".0" in line else cells
 
 
 def _is_image(name: str) -> bool:

@@ -61,6 +61,12 @@ VARIANTS = {
     "partition header": flat(part="id,partition\n" + PART.replace(" ", ",")),
     "LF and no final newline": flat(ATTR.replace("\r", "").strip(), PART.replace("\r", "").strip()),
     "a spreadsheet's": kaggle("\ufeff" + ATTR_CSV.replace(",", ";") + ";;;\n\n", '\ufeff"id";"p"\n' + PART),
+    "pandas's": kaggle(
+        "".join(
+            f"{n - 1 if n else ''},{line}\n" for n, line in enumerate(ATTR_CSV.replace("1,", "1.0,").split())
+        )
+    ),
+    "a title and a rule": kaggle("My copy\n" + ATTR_CSV.replace("Young\n", "Young\n-,-,-,-,-,-,-\n")),
     "no name for the first column": kaggle(ATTR_CSV.removeprefix("image_id")),
 }
 
