@@ -99,6 +99,10 @@ class ParallelConfig(Section):
 class LogConfig(Section):
     every: PositiveInt = 20
     """Steps between lines of metrics."""
+    profile: PositiveInt | None = None
+    """Write a profiler trace of this step on rank 0 to `trace.json`, with the phases labelled."""
+    peak_tflops: PositiveFloat | None = None
+    """One rank's peak, for `perf/mfu`. It is known for A100, H100 and H200 in bf16."""
 
 
 class EvalConfig(Section):

@@ -31,13 +31,15 @@ def _each(plan: Plan, change: Callable[[Tensor], Tensor]) -> list[Any]:
 class AllToAll(Exchange):
     """Sends the slots, or each patch once if that is less, in chunks that overlap with the experts' work."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.size, self.rank, self.group = group.size(), group.rank(), register(group)
-        self.peers = GroupPeers(group)
+    def __init__(self, size: int, rank: int, group: str) -> None:
+        self.size, self.rank, self.group = size, rank, group
+
+    @classmethod
+    def over(cls, group: dist.ProcessGroup) -> Exchange:
+        return cls(group.size(), group.rank(), register(group)) if group.size() > 1 else Exchange()
 
     def largest(self, count: Tensor) -> int:
-        mine_R = torch.arange(self.size, device=count.device) == self.rank
-        return int(self.peers.sum(mine_R * count).max())
+        return int(Transfer.start(count.expand(self.size, 1), self.group).wait().max())
 
     def __call__(self, experts: Experts, x_GSD: Tensor, plan: Plan) -> Tensor:
         groups, patches, width = x_GSD.shape
@@ -99,7 +101,7 @@ def make_ranks(config: Config, world: World) -> Ranks:
     experts, replicas = world.groups(size)
     # A group of its own, so that the model's collectives never queue behind DeepSpeed's.
     everyone = GroupPeers(world.groups(1)[1])
-    exchange = AllToAll(experts) if size > 1 else Exchange()
+    exchange = AllToAll.over(experts)
     if config.parallel.batch_norm == "local":
         return Ranks(exchange, everyone, Peers(), Peers())
     return Ranks(exchange, everyone, everyone, GroupPeers(replicas))

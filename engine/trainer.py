@@ -60,7 +60,7 @@ class Trainer:
     def __init__(
         self, config: Config, dataset: Dataset, world: World, saved: Checkpoint | None = None
     ) -> None:
-        self.config, self.world = config, world
+        self.config, self.world, self.info = config, world, dataset.info
         self.schedule = Schedule(config, dataset.counts["train"])
         self.rows = batch_rows(config, world.rank, world.size)
         self.rows_B = torch.tensor(self.rows, device=world.device)

@@ -34,12 +34,16 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, var = ctx.saved_tensors
         inverse_std = (var + ctx.eps).rsqrt()
-        _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-            grad, x, weight, None, None, mean, inverse_std, True, ctx.eps, [False, True, True]
+        alone = ctx.peers.size == 1
+        grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
+            grad, x, weight, None, None, mean, inverse_std, True, ctx.eps, [alone, True, True]
         )
-        gain = weight * inverse_std
-        slope, offset = ctx.peers.mean(torch.stack([grad_weight, grad_bias])) * (-gain / x[:, 0].numel())
-        grad_x = F.batch_norm(x, mean, var, slope, offset, eps=ctx.eps).addcmul_(grad, gain[:, None, None])
+        if not alone:
+            gain = weight * inverse_std
+            slope, offset = ctx.peers.mean(torch.stack([grad_weight, grad_bias])) * (-gain / x[:, 0].numel())
+            grad_x = F.batch_norm(x, mean, var, slope, offset, eps=ctx.eps).addcmul_(
+                grad, gain[:, None, None]
+            )
         return grad_x, grad_weight, grad_bias, None, None, None, None
 
 
@@ -58,21 +62,16 @@ class BatchNorm(nn.BatchNorm2d):
         nn.Module._load_from_state_dict(self, *args)
 
     def forward(self, x_BCYX: Tensor) -> Tensor:
-        if not self.training or self.peers.size == 1:
+        # On CPU torch adds up a channels-last batch in one fp32 run, which loses several digits.
+        if not self.training or (self.peers.size == 1 and x_BCYX.is_cuda):
             return super().forward(x_BCYX)
         mean_C, var_C = self._statistics(x_BCYX.detach())
         track(self.running_mean, self.running_var, mean_C, var_C, x_BCYX[:, 0].numel() * self.peers.size)
         return _Normalise.apply(x_BCYX, self.weight, self.bias, mean_C, var_C, self.eps, self.peers)
 
     def _statistics(self, x_BCYX: Tensor) -> tuple[Tensor, Tensor]:
-        if torch.compiler.is_compiling() or x_BCYX.is_meta:
-            var_C, mean_C = torch.var_mean(x_BCYX.float(), (0, 2, 3), correction=0)
-        else:
-            # Several times faster than `var_mean`, but it has no meta kernel. The buffers set the precision.
-            mean_C, var_C = torch.batch_norm_update_stats(
-                x_BCYX, self.running_mean.clone(), self.running_var.clone(), 0
-            )
-        # In fp32 the difference of squares would lose a variance that is small beside its mean.
-        mean_C = mean_C.double()
-        mean_C, square_C = self.peers.mean(torch.stack([mean_C, var_C + mean_C.square()]))
-        return mean_C.to(self.running_mean.dtype), (square_C - mean_C.square()).to(self.running_var.dtype)
+        """Each image is summed alone, and the images in fp64, so that the layout cannot even flip a ReLU."""
+        x_BCYX = x_BCYX.to(self.running_mean.dtype)
+        moments_2BC = torch.stack([x_BCYX.sum((2, 3)), x_BCYX.square().sum((2, 3))]).double()
+        mean_C, square_C = self.peers.mean(moments_2BC.mean(1) / x_BCYX[0, 0].numel())
+        return mean_C.to(x_BCYX.dtype), (square_C - mean_C.square()).clamp(min=0).to(x_BCYX.dtype)
