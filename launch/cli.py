@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from pmoe.engine.signals import Stopped
 from pmoe.errors import UserError
-from pmoe.launch import data_commands, train_commands
+from pmoe.launch import data_commands, study_commands, train_commands
 
-COMMANDS = (train_commands, data_commands)
+COMMANDS = (train_commands, data_commands, study_commands)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

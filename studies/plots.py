@@ -39,9 +39,11 @@ def panels(count: int, across: int = 3, size: tuple[float, float] = (4, 3)) -> t
     return figure, [figure.add_subplot(down, across, place + 1) for place in range(count)]
 
 
-def heat_map(axes: Axes, shares: np.ndarray, rows: Sequence[str], columns: Sequence[str]) -> None:
+def heat_map(
+    axes: Axes, shares: np.ndarray, rows: Sequence[str], columns: Sequence[str], largest: float | None = None
+) -> None:
     """Shares from 0 to 1, with their percentages where those fit."""
-    largest = np.nanmax(shares) or 1
+    largest = largest or np.nanmax(shares) or 1
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=largest, aspect="auto", interpolation="none")
     axes.grid(False)
     for axis, names in ((axes.yaxis, rows), (axes.xaxis, columns)):

@@ -1,0 +1,67 @@
+"""A study's figures. Error bars are one standard deviation over seeds."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from pmoe.studies import plots
+from pmoe.studies.tables import Row
+
+COSTS = {"samples": "training samples", "seconds": "training time, s", "flops": "training FLOPs"}
+
+
+def _label(keys: Sequence[str], values: Sequence[Any]) -> str:
+    return ", ".join(
+        str(value) if key == "model" else f"{key.rpartition('.')[2]}={value}"
+        for key, value in zip(keys, values, strict=True)
+    )
+
+
+def _bars(axes: Axes, places: Sequence[Any], rows: Sequence[Row], **style: Any) -> Any:
+    heights, errors = ([100 * (row[name] or 0) for row in rows] for name in ("accuracy", "accuracy_std"))
+    return axes.errorbar(places, heights, errors, marker="o", **style)
+
+
+def accuracy(variants: Mapping[tuple[Any, ...], list[Row]], keys: Sequence[str], target: float) -> Figure:
+    """Against each cost. With one training size, the first panel is against the variant instead."""
+    figure, panels = plots.panels(len(COSTS), size=(4.2, 3.6))
+    labels = [_label(keys, values) for values in variants]
+    one_size = len({row["samples"] for curve in variants.values() for row in curve}) == 1
+    for axes, (name, title) in zip(panels, COSTS.items(), strict=True):
+        by_variant = one_size and name == "samples"
+        lines = [
+            _bars(axes, [place] if by_variant else [row[name] for row in curve], curve)
+            for place, curve in enumerate(variants.values())
+        ]
+        axes.axhline(100 * target, color="grey", linestyle=":", linewidth=1)
+        axes.set_ylabel("test accuracy, %")
+        if by_variant:
+            axes.set_xticks(range(len(labels)), labels, rotation=30, ha="right")
+        else:
+            axes.set_xlabel(title)
+    panels[-1].xaxis.set_major_formatter(EngFormatter())
+    figure.legend(lines, labels, loc="outside right upper", ncols=1 + len(labels) // plots.MAX_LABELS)
+    return figure
+
+
+def success(summary: Sequence[Row], keys: Sequence[str], target: float) -> Figure:
+    """The share of seeds that reach the target, over the grid's first key and the training size."""
+    axis, others = keys[1], [keys[0], *keys[2:]]
+    values = list(dict.fromkeys(row[axis] for row in summary))
+    sizes = sorted({row["samples"] for row in summary})
+    maps: dict[str, np.ndarray] = {}
+    for row in summary:
+        title = _label(others, [row[key] for key in others])
+        shares = maps.setdefault(title, np.full((len(sizes), len(values)), np.nan))
+        shares[sizes.index(row["samples"]), values.index(row[axis])] = row["success"]
+    figure, panels = plots.panels(len(maps))
+    for axes, (title, shares) in zip(panels, maps.items(), strict=True):
+        plots.heat_map(axes, shares, [*map(str, sizes)], [*map(str, values)], largest=1)
+        axes.set(title=title, xlabel=axis, ylabel=COSTS["samples"])
+        axes.invert_yaxis()
+    figure.suptitle(f"Seeds that reach {target:.1%}, %")
+    return figure

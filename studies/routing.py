@@ -1,0 +1,112 @@
+"""What a trained network's routers do with a set of images.
+
+B images, N patches, E experts, K classes.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pmoe.models.monitor import gates
+from pmoe.models.routers.base import Router, RouterStats, top
+from pmoe.studies.trained import Sample, Trained
+
+
+class Routing(NamedTuple):
+    """One layer's, on the CPU. A class token is left out."""
+
+    sample: Sample
+    grid: tuple[int, int]
+    """Rows and columns of patches."""
+    gate_BNE: Tensor
+    score_BNE: Tensor
+    """What each expert ranks the patches by."""
+    use_BE: Tensor
+    """Each expert's share of an image's choices where patches choose, else of the probability."""
+
+    def by_class(self, classes: int) -> Tensor:
+        """`[K, E]`: the mean use over each class's images, and NaN for a class with none."""
+        sum_KE = torch.zeros(classes, self.use_BE.shape[1]).index_add(0, self.sample.labels_B, self.use_BE)
+        return sum_KE / self.sample.labels_B.bincount(minlength=classes)[:, None]
+
+    def key_patches(self) -> Tensor:
+        """`[B, N]`: the patches that meet each image's key cell."""
+        assert self.sample.key_B4 is not None
+        meets = []
+        for axis, (count, pixels) in enumerate(zip(self.grid, self.sample.images.shape[2:], strict=True)):
+            edges = torch.arange(count + 1) * pixels
+            start_B1, stop_B1 = (self.sample.key_B4[:, [side]] * count for side in (axis, axis + 2))
+            meets.append((edges[:-1] < stop_B1) & (edges[1:] > start_B1))
+        return (meets[0][:, :, None] & meets[1][:, None, :]).flatten(1)
+
+
+class Hits(NamedTuple):
+    """Shares of one class's test images."""
+
+    label: int
+    images: int
+    expert: int
+    """The class's own: the one that most often ranks its key first in the training images."""
+    routed: float
+    """Some expert took a key patch."""
+    first: float
+    """The class's expert ranks a key patch first."""
+    top4: float
+    """It ranks one among its first four."""
+
+
+def _grid(patches: int, height: int, width: int) -> tuple[int, int]:
+    rows = (n for n in range(1, patches + 1) if patches % n == 0)
+    best = min(rows, key=lambda n: abs(math.log(n * n * width / (patches * height))))
+    return best, patches // best
+
+
+def _seen(router: Router, x_BND: Tensor, stats: RouterStats) -> tuple[Tensor, Tensor, Tensor]:
+    gate_BNE, score_BNE = gates(stats), stats.probability_BNE
+    use_BE = (score_BNE if stats.asked_E is None else (gate_BNE > 0).float()).sum(1)
+    if router.config.router == "expert_choice" and router.config.gate not in (None, "experts"):
+        score_BNE = router.logits(router.norm(x_BND.float()), None)
+    return gate_BNE.cpu(), score_BNE.cpu(), (use_BE / use_BE.sum(1, keepdim=True)).cpu()
+
+
+@torch.no_grad()
+def observe(run: Trained, sample: Sample) -> dict[str, Routing]:
+    """Each MoE layer's routing, by the layer's name."""
+    layers = run.network.moe_layers()
+    seen: dict[Router, list[tuple[Tensor, Tensor, Tensor]]] = {layer.router: [] for layer in layers.values()}
+    hooks = [
+        router.register_forward_hook(lambda own, args, out: seen[own].append(_seen(own, args[0], out[1])))
+        for router in seen
+    ]
+    for images, _ in run.batches(sample) if layers else []:
+        run.network(images)
+    for hook in hooks:
+        hook.remove()
+    result, skip = {}, int(run.config.model.pool == "token")
+    for name, layer in layers.items():
+        gate_BNE, score_BNE, use_BE = map(torch.cat, zip(*seen[layer.router], strict=True))
+        grid = _grid(gate_BNE.shape[1] - skip, *sample.images.shape[2:])
+        result[name] = Routing(sample, grid, gate_BNE[:, skip:], score_BNE[:, skip:], use_BE)
+    return result
+
+
+def _found(routing: Routing, key_BN: Tensor, count: int) -> Tensor:
+    """`[B, E]`: whether a key patch is among an expert's first `count`."""
+    index_BEC = top(routing.score_BNE.mT, min(count, key_BN.shape[1]))
+    return key_BN[:, None].expand(-1, index_BEC.shape[1], -1).gather(2, index_BEC).any(2)
+
+
+def hit_rates(train: Routing, test: Routing, by_chance: bool = False) -> list[Hits]:
+    """With `by_chance`, each test image is scored against another's key cell, which no router can know."""
+    key_BN, labels_B = test.key_patches().roll(int(by_chance), 0), test.sample.labels_B
+    routed_B = ((test.gate_BNE > 0).any(2) & key_BN).any(1)
+    first_BE, top4_BE = _found(test, key_BN, 1), _found(test, key_BN, 4)
+    trained_BE, hits = _found(train, train.key_patches(), 1), []
+    for label in labels_B.unique().tolist():
+        expert, own_B = int(trained_BE[train.sample.labels_B == label].sum(0).argmax()), labels_B == label
+        found = (routed_B, first_BE[:, expert], top4_BE[:, expert])
+        count = int(own_B.sum())
+        hits.append(Hits(label, count, expert, *(int(found_B[own_B].sum()) / count for found_B in found)))
+    return hits

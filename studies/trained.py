@@ -1,0 +1,59 @@
+"""A run's network on one device, beside the data that it was trained on. B images."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pmoe.data.augment import normalise, to_model_size
+from pmoe.data.config import DataConfig
+from pmoe.data.dataset import open_dataset
+from pmoe.engine.checkpoint import find
+from pmoe.errors import UserError
+
+BATCH = 50
+
+
+class Sample(NamedTuple):
+    """Unaugmented images at the model's size, on the CPU."""
+
+    images: Tensor
+    labels_B: Tensor
+    key_B4: Tensor | None
+    """Top, left, bottom and right of the cell that decides the label, where the data knows it."""
+
+
+class Trained:
+    def __init__(
+        self, path: Path, device: torch.device, best: bool = False, data: DataConfig | None = None
+    ) -> None:
+        """`data` stands in for the run's own section, if the shards have moved."""
+        saved = find(path, best)
+        saved.verify()
+        self.path, self.device, self.step, self.config = path, device, saved.manifest.step, saved.config
+        data = data or self.config.data
+        self.dataset = open_dataset(data, self.config.run.seed)
+        if self.dataset.fingerprint != saved.manifest.data_fingerprint:
+            raise UserError(
+                f"data.shards={data.model_dump()['shards']} is not the data that {path} was trained on; "
+                "give that with --shards"
+            )
+        self.network = saved.network().to(device)
+
+    def sample(self, split: str, count: int) -> Sample:
+        """At most `count` images of a split: always the same ones, and from all over it."""
+        source = self.dataset.splits[split]
+        ids = np.random.default_rng(0).choice(len(source), min(count, len(source)), replace=False)
+        rows = source.read(np.sort(ids))
+        return Sample(
+            to_model_size(torch.from_numpy(rows.images), self.dataset.info),
+            torch.from_numpy(rows.labels).long(),
+            None if rows.key_patch is None else torch.from_numpy(rows.key_patch),
+        )
+
+    def batches(self, sample: Sample, size: int = BATCH) -> list[tuple[Tensor, Tensor]]:
+        """Normalised images and their labels, on the device."""
+        images = normalise(sample.images.to(self.device), self.dataset.info)
+        return list(zip(images.split(size), sample.labels_B.to(self.device).split(size), strict=True))
