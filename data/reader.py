@@ -43,7 +43,6 @@ class OpenShard:
         # Threads share it, so it is closed when the last lets go.
         weakref.finalize(self, self.file.close)
         if (size := os.fstat(self.file.fileno()).st_size) != shard.tar.bytes:
-            storage.forget(shard.tar)
             last = int(np.searchsorted(self.records["offset"], size, side="right")) - 1
             place = f"{self._name(last)} ends the shard, which" if last >= 0 else storage.address(shard.tar)
             raise UserError(
@@ -91,7 +90,9 @@ class OpenShard:
             # One by one, to name the sample.
             return b"".join(self._run(sample, sample + 1) for sample in range(first, stop))
         self.storage.forget(self.shard.tar)
-        raise UserError(f"{self._name(first)} is damaged (wrong checksum); copy or prepare the shard again")
+        remote = is_remote(self.storage.address(self.shard.tar))
+        remedy = "run again, to download it anew" if remote else "copy or prepare the shard again"
+        raise UserError(f"{self._name(first)} is damaged (wrong checksum); {remedy}")
 
     def _name(self, sample: int) -> str:
         offset = self.records["offset"][sample]

@@ -160,8 +160,10 @@ class Storage:
         # Locks are shared by prefix, so that their number is bounded and none is ever deleted.
         with FileLock(self.cache / f"{file.sha256[:2]}.lock"):
             with contextlib.suppress(FileNotFoundError):
-                os.utime(path)
-                return path.open("rb", buffering=0)
+                # A node that lost power may have left it short.
+                if path.stat().st_size == file.bytes:
+                    os.utime(path)
+                    return path.open("rb", buffering=0)
             # What a killed download leaves is overwritten by the next one under this lock.
             partial = self.cache / f"{file.sha256[:2]}.partial"
             try:

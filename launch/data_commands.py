@@ -78,7 +78,8 @@ def _amount(text: str) -> float:
 
 
 def _clean_up_when_terminated() -> None:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
 
 
 def _summary(manifest: "Manifest") -> str:

@@ -52,6 +52,16 @@ def test_a_shard_that_is_wrong_on_the_server_is_never_cached(server, remote, tmp
     assert np.array_equal(whole(remote()).images, server.images)
 
 
+def test_a_cache_that_was_damaged_heals(server, remote, tmp_path):
+    whole(remote())
+    short, garbled = sorted((tmp_path / "cache").glob("*.shard"), key=lambda path: path.stat().st_size)[-2:]
+    short.write_bytes(b"")
+    garbled.write_bytes(garbled.read_bytes()[::-1])
+    with pytest.raises(UserError, match="run again, to download it anew"):
+        whole(remote())
+    assert np.array_equal(whole(remote()).images, server.images)
+
+
 def test_a_rank_fetches_only_the_shards_behind_its_rows(server, remote):
     ids = joined(steps(remote(workers=0), 32, 32, range(8))).ids
     assert sorted(fetched(server)) == sorted(f"{shard}.tar" for shard in (ids // 64).unique().tolist())
