@@ -83,10 +83,14 @@ class ParallelConfig(Section):
     """The ZeRO stage: 0, 1 or 2."""
     batch_norm: Literal["global", "local"] = "global"
     """`local` skips BatchNorm's all-reduces; the result then depends on the layout."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU for each rank if torch sees any."""
     threads: PositiveInt | None = None
     """CPU threads of each rank. Default: its share of the node's cores."""
-    timeout: PositiveFloat = 600
-    """Seconds to wait for another rank before the job ends."""
+    timeout: Annotated[float, Field(ge=1, le=1e6)] = 300
+    """Seconds that a rank may be silent, or late to start, before the job ends. A slow rank is not silent."""
+    patience: Annotated[float, Field(ge=1, le=1e6)] = 1800
+    """Seconds to wait for a rank that is alive but slow, as when it compiles or downloads."""
 
     @field_validator("zero")
     @classmethod
@@ -130,3 +134,8 @@ class Config(Section):
     log: LogConfig = LogConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @model_validator(mode="after")
+    def _moe_fits_model(self) -> Self:
+        self.moe.check_network(self.model.kind)
+        return self

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from pmoe.engine.config import Config
 from pmoe.errors import UserError
+from pmoe.models.config import idle_keys
 from pmoe.section import Section
 
 SHIPPED = Path(__file__).parents[1] / "configs"
@@ -95,7 +96,8 @@ def merge(*layers: Keys) -> Keys:
     for layer in layers:
         if any(layer.get(key) is not None for key in LENGTHS):
             keys = {key: value for key, value in keys.items() if key not in LENGTHS}
-        keys |= layer
+        idle = idle_keys(layer)
+        keys = {key: value for key, value in keys.items() if key not in idle} | layer
     return keys
 
 

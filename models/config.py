@@ -1,5 +1,6 @@
 """The `model` and `moe` sections of a recipe. Imports no torch, so that mistakes are reported at once."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -35,7 +36,44 @@ NETWORK_KEYS = {
     "resnet18": {"dropout"},
     "two_layer": {"patch", "neurons", "init_std", "output"},
 }
+# The `moe` keys that only some built-in networks read, and those that only some routers read.
+NETWORK_MOE_KEYS = {
+    "wrn": {"blocks", "last", "patch", "kernel"},
+    "vit": {"blocks", "last", "hidden", "shared"},
+    "resnet18": {"hidden", "shared"},
+    "two_layer": {"shared"},
+}
+_CAPACITY = {"capacity", "capacity_factor"}
+_SLOTS = _CAPACITY | {"eval_capacity_factor", "group", "renormalise"}
+ROUTER_KEYS = {
+    "expert_choice": _SLOTS | {"gate"},
+    "top_k": _SLOTS | {"k", "form", "priority", "dropless", "noise", "noise_decay", "bias_rate"},
+    "soft": _CAPACITY,
+    "mixture": {"group"},
+}
 VIT_SIZES = {"Ti": (12, 192, 3), "S": (12, 384, 6), "B": (12, 768, 12), "L": (24, 1024, 16)}
+
+
+def _of_others(table: Mapping[str, set[str]], name: str) -> set[str]:
+    return set().union(*table.values()) - table[name] if name in table else set()
+
+
+def idle_keys(keys: Mapping[str, Any]) -> dict[str, str]:
+    """The dotted keys that these leave with no effect, each with the setting that does so.
+
+    A recipe's inherited values for them are dropped, so that one override switches it. Others are refused.
+    """
+    idle = {"router": _of_others(ROUTER_KEYS, str(keys.get("moe.router")))}
+    if keys.get("moe.capacity"):
+        idle["capacity"] = {"capacity_factor"}
+    elif keys.get("moe.capacity_factor"):
+        idle["capacity_factor"] = {"capacity"}
+    if keys.get("moe.dropless"):
+        idle["dropless"] = {"priority", "eval_capacity_factor"}
+        idle["dropless"] |= set() if keys.get("moe.losses.capacity") else _CAPACITY
+    if keys.get("moe.noise") == 0:
+        idle["noise"] = {"noise_decay"}
+    return {f"moe.{name}": f"moe.{by}={keys[f'moe.{by}']}" for by in reversed(idle) for name in idle[by]}
 
 
 class ModelConfig(Section):
@@ -189,6 +227,17 @@ class MoEConfig(Section):
     def _fits_router(self) -> Self:
         if self.router == "top_k" and 0 < self.experts < self.k:
             raise ValueError(f"moe.k={self.k} is more than moe.experts={self.experts}; lower moe.k")
-        if self.router != "top_k" and (self.dropless or self.bias_rate):
-            raise ValueError("moe.dropless and moe.bias_rate need moe.router=top_k; set that, or unset them")
+        given = {f"moe.{name}": value for name, value in self.model_dump(exclude_defaults=True).items()}
+        idle = idle_keys(given | {"moe.router": self.router, "moe.losses.capacity": self.losses.capacity})
+        if wrong := sorted(given.keys() & idle.keys()):
+            raise ValueError(f"{wrong[0]} has no effect with {idle[wrong[0]]}; remove it, or change that")
         return self
+
+    def check_network(self, kind: str) -> None:
+        """Refuses keys that a built-in network would ignore. The dense twin of any recipe is allowed."""
+        idle = _of_others(NETWORK_MOE_KEYS, kind)
+        if kind == "resnet18":
+            # An image that is routed alone is one patch, for which every expert has room.
+            idle |= {"eval_capacity_factor"} | (_CAPACITY | {"priority"} if self.group == 1 else set())
+        if self.experts and (wrong := sorted(self.model_dump(exclude_defaults=True).keys() & idle)):
+            raise ValueError(f"moe.{wrong[0]} has no effect on model.kind={kind}; remove it")

@@ -6,6 +6,7 @@ G routing groups, S patches a group, E experts.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +14,20 @@ from torch import Tensor
 from pmoe.models.ranks import Peers
 
 
+class Votes(NamedTuple):
+    """How patches chose, where they do."""
+
+    noisy_GSE: Tensor
+    learned_std_GSE: Tensor | None
+    first_GS1: Tensor
+    """Each patch's first choice, which a balancing bias can move from its largest logit."""
+
+
 @dataclass
 class Scores:
     """What a router saw and chose."""
 
     logits_GSE: Tensor
-    noisy_GSE: Tensor
     probability_GSE: Tensor
     """The softmax of the clean logits over experts, whatever the gate."""
     choices: float
@@ -26,7 +35,24 @@ class Scores:
     capacity: int
     peers: Peers
     """The ranks that a group spans: only a per-image head's does."""
-    learned_std_GSE: Tensor | None = None
+    votes: Votes | None
+
+    @property
+    def noisy_GSE(self) -> Tensor:
+        return self.logits_GSE if self.votes is None else self.votes.noisy_GSE
+
+    def as_one_group(self) -> "Scores":
+        def joined(value: Any) -> Any:
+            return None if value is None else value.flatten(0, 1)[None]
+
+        return Scores(
+            joined(self.logits_GSE),
+            joined(self.probability_GSE),
+            self.choices,
+            self.capacity * self.logits_GSE.shape[0],
+            self.peers,
+            None if self.votes is None else Votes(*[joined(value) for value in self.votes]),
+        )
 
     def mean(self, value_GSE: Tensor) -> Tensor:
         """`[G, E]`: the mean over a group's patches."""
@@ -50,7 +76,7 @@ def load(scores: Scores) -> Tensor:
     """
     experts = scores.logits_GSE.shape[2]
     k = min(math.ceil(scores.choices), experts)
-    if scores.learned_std_GSE is None:
+    if scores.votes is None or scores.votes.learned_std_GSE is None:
         margin_GSE = (scores.logits_GSE - scores.noisy_GSE.topk(k).values[..., -1:]) * experts
     elif k == experts:
         return scores.logits_GSE.new_zeros(())
@@ -58,14 +84,15 @@ def load(scores: Scores) -> Tensor:
         top_GSK = scores.noisy_GSE.topk(k + 1).values
         last_in, first_out = top_GSK[..., -2:-1], top_GSK[..., -1:]
         threshold_GSE = torch.where(scores.noisy_GSE >= last_in, first_out, last_in)
-        margin_GSE = (scores.logits_GSE - threshold_GSE) / scores.learned_std_GSE
+        margin_GSE = (scores.logits_GSE - threshold_GSE) / scores.votes.learned_std_GSE
     # The floor keeps a group whose every chance underflows from dividing 0 by 0.
     return _cv_squared(scores.mean(torch.special.ndtr(margin_GSE)) + 1e-10)
 
 
 def switch(scores: Scores) -> Tensor:
     """Fedus et al. 2022, eq. 4."""
-    first_GSE = torch.zeros_like(scores.logits_GSE).scatter(2, scores.noisy_GSE.argmax(2, keepdim=True), 1)
+    first_GS1 = scores.logits_GSE.argmax(2, keepdim=True) if scores.votes is None else scores.votes.first_GS1
+    first_GSE = torch.zeros_like(scores.logits_GSE).scatter(2, first_GS1, 1)
     overlap_G = (scores.mean(first_GSE) * scores.mean(scores.probability_GSE)).sum(1)
     return first_GSE.shape[2] * overlap_G.mean()
 

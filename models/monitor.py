@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from pmoe.models.plan import Slots
 from pmoe.models.routers.base import RouterStats
@@ -19,11 +20,13 @@ def gates(stats: RouterStats) -> Tensor:
 def summarise(stats: RouterStats) -> dict[str, Tensor]:
     """Means over this rank's patches, on the device, so that they average over ranks and micro-batches.
 
-    `use` is a vector: each expert's share of the choices where patches choose, else of the probability.
+    `use` is a vector: each expert's share of the choices where patches choose, else of the gates.
     """
-    taken_BNE = gates(stats) > 0
+    gate_BNE = gates(stats)
+    taken_BNE = gate_BNE > 0
     summary = {
-        "use": stats.probability_BNE.mean((0, 1)),
+        # By group, so that the mean over ranks is the same on any layout.
+        "use": F.normalize(gate_BNE.reshape(stats.plan.shape[1], -1, gate_BNE.shape[2]).sum(1), p=1).mean(0),
         "entropy": torch.special.entr(stats.probability_BNE).sum(2).mean(),
         "uncovered": 1 - taken_BNE.any(2).float().mean(),
     }

@@ -6,12 +6,14 @@ B images, N patches an image, G routing groups, S patches a group, E experts, C 
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from pmoe import noise
 from pmoe.models.config import MoEConfig
-from pmoe.models.losses import LOSSES, Scores
+from pmoe.models.losses import LOSSES, Scores, Votes
 from pmoe.models.plan import Plan
 from pmoe.models.ranks import Peers, Ranks
 from pmoe.models.step import Dropout, Step, new_salt
@@ -34,10 +36,14 @@ def top(scores: Tensor, count: int) -> Tensor:
     scores = scores.detach()
     if torch.compiler.is_exporting():
         return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
-    # Integers that order as (score, -index) have no ties, and `topk` on them is faster than a stable sort.
+    # Integers that order as (-score, index) have no ties, so the fastest sort will do: on CPU, numpy's.
     bits = scores.contiguous().view(torch.int32)
-    ordered = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).long()
-    return (ordered * 2**32 - torch.arange(scores.shape[-1], device=scores.device)).topk(count).indices
+    sign = bits >> 31
+    ordered = (((bits & 0x7FFFFFFF) ^ sign) - sign).long()
+    keys = torch.arange(scores.shape[-1], device=scores.device).sub(ordered, alpha=2**32)
+    if keys.is_cpu and not torch.compiler.is_compiling():
+        return torch.from_numpy(np.sort(keys.numpy())[..., :count] & 0xFFFFFFFF)
+    return keys.topk(count, largest=False).indices
 
 
 class Router(nn.Module):
@@ -53,7 +59,7 @@ class Router(nn.Module):
         # Exact fractions, as in floats 20 x 1.05 / 7 would round up to 4.
         self.train_ratio = Fraction(str(self.capacity_factor)).as_integer_ratio()
         self.eval_ratio = Fraction(str(config.eval_capacity_factor or 0)).as_integer_ratio()
-        self.norm = nn.LayerNorm(width) if config.input_norm else nn.Identity()
+        self.norm = nn.LayerNorm(width) if config.input_norm else None
         self.dropout = Dropout(config.input_dropout)
         self.weight = nn.Parameter(torch.randn(self.outputs(), width) * (config.router_std or 0.02))
         weights = self.usual_losses() | config.losses.model_dump(exclude_none=True)
@@ -75,7 +81,10 @@ class Router(nn.Module):
         """Called after each optimizer step, with the stats of its micro-batches."""
 
     def forward(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, RouterStats]:
-        return self.route(self.dropout(self.norm(x_BND.float()), step.keys_B if step else None), step)
+        x_BND = x_BND.float()
+        if self.norm is not None:
+            x_BND = F.layer_norm(x_BND, x_BND.shape[2:], self.norm.weight.float(), self.norm.bias.float())
+        return self.route(self.dropout(x_BND, step.keys_B if step else None), step)
 
     @property
     def group(self) -> int:
@@ -128,19 +137,15 @@ class Router(nn.Module):
         probability_GSE: Tensor,
         choices: float,
         capacity: int,
-        noisy_GSE: Tensor | None = None,
-        learned_std_GSE: Tensor | None = None,
+        votes: Votes | None = None,
         asked_E: Tensor | None = None,
     ) -> tuple[Plan, RouterStats]:
         """Adds the losses, in training, and the stats to a plan."""
         losses, total = {}, logits_GSE.new_zeros(())
         if self.training and self.loss_weights:
-            seen = [logits_GSE, logits_GSE if noisy_GSE is None else noisy_GSE, probability_GSE]
+            scores = Scores(logits_GSE, probability_GSE, choices, capacity, self.loss_peers, votes)
             if self.patches == 1:
-                capacity *= logits_GSE.shape[0]
-                seen = [value.flatten(0, 1)[None] for value in seen]
-            std_GSE = None if learned_std_GSE is None else learned_std_GSE.view_as(seen[0])
-            scores = Scores(seen[0], seen[1], seen[2], choices, capacity, self.loss_peers, std_GSE)
+                scores = scores.as_one_group()
             for name, weight in self.loss_weights.items():
                 loss = LOSSES[name](scores)
                 losses[name], total = loss.detach(), total + weight * loss

@@ -31,4 +31,6 @@ class ExpertChoice(Router):
         elif gate == "one":
             gate_EGC = torch.ones_like(gate_EGC)
         choices = capacity * experts / patches if self.config.capacity else self.capacity_factor
+        # Or a huge factor would make the capacity loss huge, although every patch has room.
+        choices = min(choices, experts)
         return self.finish(Slots(index_EGC, gate_EGC), logits_GSE, probability_GSE, choices, capacity)

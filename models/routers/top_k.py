@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from pmoe import noise
 from pmoe.models.config import MoEConfig
+from pmoe.models.losses import Votes
 from pmoe.models.plan import Plan, Slots
 from pmoe.models.ranks import Ranks
 from pmoe.models.routers.base import Router, RouterStats, top
@@ -55,7 +56,8 @@ class TopK(Router):
 
         capacity = self.capacity(logits_GSE.shape[1], config.k)
         plan, asked_E = self._fill(expert_GSK, gate_GSK, capacity)
-        return self.finish(plan, logits_GSE, probability_GSE, config.k, capacity, noisy_GSE, std_GSE, asked_E)
+        votes = Votes(noisy_GSE, std_GSE, expert_GSK[..., :1])
+        return self.finish(plan, logits_GSE, probability_GSE, config.k, capacity, votes, asked_E)
 
     def _drops_nothing(self) -> bool:
         # One image is far less balanced than the groups that the capacity was meant for.
