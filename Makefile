@@ -13,6 +13,7 @@ $(INSTALLED): setup.cfg pyproject.toml
 
 demo: install
 	$(BIN)/pmoe train demo --ranks 2
+	$(BIN)/pmoe report runs/demo
 
 test: install
 	$(BIN)/pytest
