@@ -40,6 +40,8 @@ class Trained:
                 f"data.shards={data.model_dump()['shards']} is not the data that {path} was trained on; "
                 "give that with --shards"
             )
+        # A run that began from other weights keeps their normalisation.
+        self.dataset.info = saved.manifest.data
         self.network = saved.network().to(device)
 
     def sample(self, split: str, count: int) -> Sample:
