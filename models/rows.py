@@ -39,6 +39,14 @@ class Rows(NamedTuple):
             return zeros_TD.scatter_add(0, self.row_M[:, None].expand_as(y_MD), y_MD)
         return _Collect.apply(y_MD, *self)
 
+    def add_up(self, y_MD: Tensor, weight_M: Tensor | None = None) -> Tensor:
+        """`collect` with optional weights, and with no gradient."""
+        weights = None if weight_M is None else weight_M.detach().index_select(0, self.by_row_M)
+        # Unlike `index_add` this writes each row once, in a fixed order: faster, and repeatable on a GPU.
+        return F.embedding_bag(
+            self.by_row_M, y_MD.detach().contiguous(), self.start_T, mode="sum", per_sample_weights=weights
+        )
+
 
 class _Spread(torch.autograd.Function):
     @staticmethod
@@ -55,8 +63,7 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y_MD: Tensor, row_M: Tensor, by_row_M: Tensor, start_T: Tensor) -> Tensor:
         ctx.save_for_backward(row_M, by_row_M, start_T)
-        # Unlike `index_add` this writes each row once, in a fixed order: faster, and repeatable on a GPU.
-        return F.embedding_bag(by_row_M, y_MD.detach().contiguous(), start_T, mode="sum")
+        return Rows(row_M, by_row_M, start_T).add_up(y_MD)
 
     @staticmethod
     def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor | None, ...]:

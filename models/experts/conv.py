@@ -11,6 +11,7 @@ Y x X the map, A = Y x X.
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from pmoe.models.experts.base import Experts
 from pmoe.models.norm import EPS, track
@@ -62,21 +63,23 @@ class ConvExperts(Experts):
     def forward(self, patches: int, x_LGCD: Tensor, index_LGC: Tensor) -> Tensor:
         local, groups, _ = index_LGC.shape
         group, area = patches // self.patches, self.size[0] * self.size[1]
-        x_LMI = x_LGCD.reshape(local, -1, self.channels).to(self.weight.dtype)
+        # One more pixel, of zeros, stands for all that were not routed.
+        x_LMI = F.pad(x_LGCD.reshape(local, -1, self.channels).to(self.weight.dtype), (0, 0, 0, 1))
         scale_L1I, shift_L1I = self._normaliser(x_LMI, groups * group * area)
-        background_L1I = shift_L1I.relu()
-        lift_LMI = torch.addcmul(shift_L1I, x_LMI, scale_L1I).relu() - background_L1I
+        routed_M1 = torch.arange(x_LMI.shape[1], device=x_LMI.device)[:, None] < x_LMI.shape[1] - 1
+        active_LMI = (x_LMI * scale_L1I).add_(shift_L1I).relu_()
+        lift_LMI = torch.addcmul(active_LMI, -routed_M1.to(x_LMI.dtype), shift_L1I.relu())
 
-        weight_LIW = for_matmul(self.weight).flatten(2)
         outputs = self.bias.shape[1]
         target_AK, inside_AK = self._targets(x_LMI.device)
         rows = self._rows(index_LGC, group, target_AK, inside_AK)
-        # The last row gathers what falls outside the maps.
-        y = rows.collect(torch.bmm(lift_LMI, weight_LIW).view(-1, outputs))[:-1]
+        y = rows.collect(torch.bmm(lift_LMI, self.weight.flatten(2)).view(-1, outputs))
+        y, _, tap_LKO = y.split([local * groups * group * area, 1, local * self.kernel**2])
 
         # A tap reaches a pixel from inside the map just when the mirrored tap stays inside.
-        tap_LKO = torch.bmm(background_L1I, weight_LIW).view(local, -1, outputs)
-        base_LAO = inside_AK.flip(1).to(tap_LKO.dtype) @ tap_LKO + self.bias[:, None].to(tap_LKO.dtype)
+        base_LAO = (
+            inside_AK.flip(1).to(y.dtype) @ tap_LKO.view(local, -1, outputs) + for_matmul(self.bias)[:, None]
+        )
         return y.view(local, groups, group, area, outputs) + base_LAO[:, None, None]
 
     def combine(self, y: Tensor, plan: Plan, patches: int) -> Tensor:
@@ -103,7 +106,7 @@ class ConvExperts(Experts):
         return (y * width + x).view(height * width, -1), inside.view(height * width, -1)
 
     def _rows(self, index_LGC: Tensor, group: int, target_AK: Tensor, inside_AK: Tensor) -> Rows:
-        """The row of the stacked output maps for each slot, pixel and tap."""
+        """Each tap's row: in the stacked maps, one for all outside them, or the background's own."""
         local, groups, _ = index_LGC.shape
         area = target_AK.shape[0]
         outside = local * groups * group * area
@@ -112,4 +115,7 @@ class ConvExperts(Experts):
         first_LG1 = torch.arange(local * groups, device=index_LGC.device).view(local, groups, 1) * group
         start_LGC = (first_LG1 + index_LGC // self.patches) * area
         row_LGCW = target_NW[index_LGC % self.patches] + start_LGC[..., None]
-        return Rows.of(row_LGCW.flatten().clamp(max=outside), outside + 1)
+        background = local * self.kernel**2
+        own_LK = torch.arange(outside + 1, outside + 1 + background, device=index_LGC.device).view(local, -1)
+        row_LW = torch.cat([row_LGCW.flatten(1).clamp(max=outside), own_LK], 1)
+        return Rows.of(row_LW.flatten(), outside + 1 + background)

@@ -4,21 +4,16 @@ E experts, L of them on this rank, G routing groups, S patches a group, C slots 
 M = G x C, T = G x S, D input width, H hidden width, O output width.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pmoe.models.experts.base import Experts
+from pmoe.models.experts.fused import DERIVATIVES, Activation, FusedMlp
 from pmoe.models.plan import Plan, Slots
 from pmoe.models.precision import for_matmul
 from pmoe.models.ranks import ONE_RANK, Ranks
-from pmoe.models.rows import Rows
 from pmoe.models.step import Dropout
-
-Activation = Callable[[Tensor], Tensor]
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -43,25 +38,9 @@ class Mlp(nn.Module):
         return self.fc2(self.dropout(self.activation(self.fc1(x)), keys_B))
 
 
-class _GatheredMatmul(torch.autograd.Function):
-    """Gathers again in backward: the slots are the largest tensor that the layer would otherwise keep."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x_TD: Tensor, weight_LDH: Tensor, row: Tensor, by_row: Tensor, start: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(x_TD, weight_LDH, row, by_row, start)
-        return torch.bmm(x_TD.index_select(0, row).unflatten(0, (len(weight_LDH), -1)), weight_LDH)
-
-    @staticmethod
-    def backward(ctx: Any, grad_LMH: Tensor) -> tuple[Tensor | None, ...]:
-        x_TD, weight_LDH, *indices = ctx.saved_tensors
-        rows, grad_x, grad_weight = Rows(*indices), None, None
-        if ctx.needs_input_grad[1]:
-            grad_weight = torch.bmm(rows.spread(x_TD).unflatten(0, (len(weight_LDH), -1)).mT, grad_LMH)
-        if ctx.needs_input_grad[0]:
-            grad_x = rows.collect(torch.bmm(grad_LMH, weight_LDH.mT).flatten(0, 1))
-        return grad_x, grad_weight, None, None, None
+def _affine(x_LMD: Tensor, weight_LDH: Tensor, bias_LH: Tensor | None) -> Tensor:
+    y_LMH = torch.bmm(x_LMD, weight_LDH)
+    return y_LMH if bias_LH is None else y_LMH.add_(for_matmul(bias_LH)[:, None])
 
 
 class MlpExperts(Experts):
@@ -92,41 +71,29 @@ class MlpExperts(Experts):
     def plain(self) -> Mlp:
         return Mlp(self.width, self.hidden, self.outputs, self.activation, self.dropout.rate)
 
-    def _activate(self, pre_LMH: Tensor, keys_LGC: Tensor | None) -> Tensor:
-        if self.b1 is not None:
-            pre_LMH = pre_LMH.add_(for_matmul(self.b1)[:, None])
-        return self.dropout(self.activation(pre_LMH), None if keys_LGC is None else keys_LGC.flatten(1))
-
-    def _project(self, hidden_LMH: Tensor) -> Tensor:
-        y_LMO = torch.bmm(hidden_LMH, self.w2)
-        return y_LMO if self.b2 is None else y_LMO.add_(for_matmul(self.b2)[:, None])
-
     def dispatch(self, x_GSD: Tensor, plan: Plan) -> list[Tensor]:
         if isinstance(plan, Slots) and plan.keys_EGC is not None:
             return [plan.dispatch(x_GSD), plan.keys_EGC]
         return [plan.dispatch(x_GSD)]
 
     def forward(self, patches: int, x_LGCD: Tensor, keys_LGC: Tensor | None = None) -> Tensor:
-        hidden_LMH = self._activate(torch.bmm(x_LGCD.flatten(1, 2), self.w1), keys_LGC)
-        return self._project(hidden_LMH).unflatten(1, x_LGCD.shape[1:3])
+        hidden_LMH = self.activation(_affine(x_LGCD.flatten(1, 2), self.w1, self.b1))
+        hidden_LMH = self.dropout(hidden_LMH, None if keys_LGC is None else keys_LGC.flatten(1))
+        return _affine(hidden_LMH, self.w2, self.b2).unflatten(1, x_LGCD.shape[1:3])
 
     def combine(self, y: Tensor, plan: Plan, patches: int) -> Tensor:
         return plan.combine(y, patches)
 
     def serve(self, x_GSD: Tensor, plan: Plan) -> Tensor:
-        if not isinstance(plan, Slots) or torch.compiler.is_exporting():
+        # Evaluation with gradients is how Hessians are taken, and the fused op has no second derivative.
+        plain = torch.compiler.is_exporting() or (torch.is_grad_enabled() and not self.training)
+        if plain or not isinstance(plan, Slots) or self.dropout.active or self.activation not in DERIVATIVES:
             return super().serve(x_GSD, plan)
-        patches = x_GSD.shape[1]
-        rows = plan.rows(patches)
-        pre_LMH = _GatheredMatmul.apply(x_GSD.flatten(0, 1), for_matmul(self.w1), *rows)
-        hidden_LMH = self._activate(pre_LMH, plan.keys_EGC)
-        gate_LGC = plan.gate_EGC.to(hidden_LMH.dtype)
-        gate_LM1 = gate_LGC.flatten(1)[..., None]
-        # The second layer is linear, so the gate may scale whichever side of it is narrower.
-        if self.outputs <= self.hidden:
-            y_TO = rows.collect((self._project(hidden_LMH) * gate_LM1).flatten(0, 1))
-        else:
-            y_TO = rows.collect(torch.bmm(hidden_LMH * gate_LM1, self.w2).flatten(0, 1))
-            if self.b2 is not None:
-                y_TO = y_TO + plan.per_patch(gate_LGC, patches).flatten(1).T @ self.b2
+        patches, gate_LGC = x_GSD.shape[1], plan.gate_EGC.to(x_GSD.dtype)
+        weights = [None if value is None else for_matmul(value) for value in (self.w1, self.b1, self.w2)]
+        y_TO = FusedMlp.apply(
+            x_GSD.flatten(0, 1), gate_LGC.flatten(1), *weights, self.activation, *plan.rows(patches)
+        )
+        if self.b2 is not None:
+            y_TO = torch.addmm(y_TO, plan.per_patch(gate_LGC, patches).flatten(1).T, self.b2)
         return y_TO.unflatten(0, (-1, patches))
