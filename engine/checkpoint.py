@@ -62,7 +62,8 @@ def sha256(path: Path) -> str:
 
 def listed(run: Path) -> list[Path]:
     """A run's complete checkpoints, oldest first."""
-    return sorted(path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal())
+    paths = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
+    return sorted(paths, key=lambda path: int(path.name[5:]))
 
 
 def folder_of(run: Path, step: int) -> Path:
@@ -166,4 +167,8 @@ def find(path: Path, best: bool = False) -> Checkpoint:
             f"{path} has no best checkpoint, as that is chosen on a validation split; "
             "use the last one, or train with data.validation"
         )
-    return Checkpoint(folder_of(path, last.manifest.best.step))
+    if not (folder := folder_of(path, last.manifest.best.step)).exists():
+        raise UserError(
+            f"the best checkpoint, {folder}, was removed or set aside as damaged; use the last one"
+        )
+    return Checkpoint(folder)

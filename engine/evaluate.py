@@ -1,17 +1,19 @@
 """Evaluation that counts every image once, on any layout. B images."""
 
 from contextlib import closing
+from pathlib import Path
 
 import torch
 from torch.nn import functional as F
 
 from pmoe.data.augment import normalise
 from pmoe.data.dataset import Dataset, open_dataset
-from pmoe.engine.checkpoint import Checkpoint, shape_of
+from pmoe.engine.checkpoint import Checkpoint, find, shape_of
 from pmoe.engine.config import Config
 from pmoe.engine.exchange import make_ranks
 from pmoe.engine.metrics import Metrics
-from pmoe.engine.run_folder import damage
+from pmoe.engine.recipe import Keys, make_config
+from pmoe.engine.run_folder import check_data, damage
 from pmoe.engine.world import World
 from pmoe.errors import UserError
 from pmoe.models.network import Network
@@ -54,11 +56,15 @@ def evaluate(network: Network, dataset: Dataset, split: str, config: Config, wor
     return result | ({"worst_group": min(by_group.values()), **by_group} if by_group else {})
 
 
-def evaluate_checkpoint(saved: Checkpoint, config: Config, split: str | None, world: World) -> Metrics:
-    """On the test split unless another is named. `config` is the run's, with any overrides."""
+def evaluate_run(folder: Path, best: bool, split: str | None, overrides: Keys, world: World) -> Metrics:
+    """A run's last or best checkpoint, on the test split unless another is named."""
+    # Rank 0 chooses, as a live job may add a checkpoint meanwhile.
+    saved = Checkpoint(world.control.first(lambda: find(folder, best).path))
     if fault := damage(saved, world):
-        raise UserError(f"{fault}; give an earlier checkpoint's folder in place of the run")
+        raise UserError(f"{fault}; give another checkpoint's folder in place of the run")
+    config = make_config(saved.manifest.config, {"parallel.expert_ranks": None}, overrides)
     dataset = open_dataset(config.data, config.run.seed)
+    check_data(dataset, world)
     trained = saved.manifest.data
     if shape_of(dataset.info) != shape_of(trained) or dataset.info.classes != trained.classes:
         raise UserError(
@@ -67,10 +73,5 @@ def evaluate_checkpoint(saved: Checkpoint, config: Config, split: str | None, wo
     # Other images are normalised as the training images were.
     dataset.info = dataset.info.model_copy(update={"mean": trained.mean, "std": trained.std})
     network = saved.network(config, make_ranks(config, world)).to(world.device)
-    return evaluate(
-        network,
-        dataset,
-        split or ("test" if "test" in dataset.counts else usual_split(dataset)),
-        config,
-        world,
-    )
+    split = split or ("test" if "test" in dataset.counts else usual_split(dataset))
+    return evaluate(network, dataset, split, config, world)

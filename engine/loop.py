@@ -20,25 +20,29 @@ from pmoe.engine.trainer import Trainer
 from pmoe.engine.world import World
 
 
-def with_precision(config: Config, world: World) -> Config:
-    """Precision changes the result, so the device's default is recorded with the run."""
-    precision = config.train.precision or ("bf16" if world.device.type == "cuda" else "fp32")
-    return config.model_copy(update={"train": config.train.model_copy(update={"precision": precision})})
+def with_precision(config: Config, world: World, saved: Checkpoint | None = None) -> Config:
+    """Precision changes the result, so a run keeps the one that it began with, on any device."""
+    usual = saved.config.train.precision if saved else "bf16" if world.device.type == "cuda" else "fp32"
+    train = config.train.model_copy(update={"precision": config.train.precision or usual})
+    return config.model_copy(update={"train": train})
 
 
 def train(config: Config, world: World, quiet: bool = False) -> Metrics:
     """Trains, or resumes the run in `run.dir`, and gives the closing evaluation. All ranks call it."""
-    config, folder = with_precision(config, world), Path(config.run.dir).expanduser()
-    dataset = open_dataset(config.data, config.run.seed)
+    folder, dataset = Path(config.run.dir).expanduser(), open_dataset(config.data, config.run.seed)
+    run_folder.check_data(dataset, world)
     steps = Schedule(config, dataset.counts["train"]).steps
     with run_folder.claim(folder, world):
-        saved = run_folder.last_good(folder, world)
+        saved, damaged = run_folder.last_good(folder, world)
+        config, best = with_precision(config, world, saved), None
         if saved:
             run_folder.check_resume(saved, config, steps, dataset.fingerprint)
+            best, lost = run_folder.best_left(folder, saved, world)
+            world.control.first(lambda: run_folder.set_aside(damaged | lost))
         trainer = Trainer(config, dataset, world, saved)
-        world.control.first(lambda: run_folder.describe(folder, config, world))
         with closing(trainer.engine):
-            return _Run(trainer, dataset, folder, saved).to_end(quiet)
+            world.control.first(lambda: run_folder.describe(folder, config, world))
+            return _Run(trainer, dataset, folder, best).to_end(quiet)
 
 
 def _due(step: int, every: int) -> bool:
@@ -46,20 +50,22 @@ def _due(step: int, every: int) -> bool:
 
 
 class _Run:
-    def __init__(self, trainer: Trainer, dataset: Dataset, folder: Path, saved: Checkpoint | None) -> None:
+    def __init__(self, trainer: Trainer, dataset: Dataset, folder: Path, best: Best | None) -> None:
         self.trainer, self.dataset, self.folder = trainer, dataset, folder
         self.config, self.world, self.split = trainer.config, trainer.world, usual_split(dataset)
         self.stop = min(trainer.schedule.steps, self.config.train.stop_at or trainer.schedule.steps)
-        self.best = saved.manifest.best if saved else None
-        self.saver = Saver(folder, self.config.checkpoint.keep, self.world)
+        self.best, self.saver = best, Saver(folder, self.config.checkpoint.keep, self.world)
         self.saved_at = time.monotonic()
         self.log: Log | None = None
 
     def to_end(self, quiet: bool) -> Metrics:
         config, trainer, start = self.config, self.trainer, self.trainer.steps_done
         eval_every = trainer.schedule.epoch_steps if config.eval.every is None else config.eval.every
+        if signal := max(self.world.control.gather(signals.received())):
+            raise signals.Stopped(signal, start)
         result = None
         with ExitStack() as stack:
+            # Also after a fault, the checkpoint that is under way is completed.
             stack.callback(self.saver.pool.shutdown)
             if self.world.rank == 0:
                 self.log = stack.enter_context(closing(Log(self.folder, start, self.stop, quiet)))
@@ -95,14 +101,13 @@ class _Run:
 
     def _headline(self) -> str:
         trainer = self.trainer
-        start = (
-            f"resuming {self.folder} at step {trainer.steps_done}"
-            if trainer.steps_done
-            else f"new run {self.folder}"
-        )
+        if (done := trainer.steps_done) >= self.stop:
+            limit = "its end" if done == trainer.schedule.steps else f"train.stop_at={self.stop}"
+            return f"{self.folder} is at step {done}, and has reached {limit}: evaluating only"
+        start = f"resuming {self.folder} at step {done}" if done else f"new run {self.folder}"
         return (
-            f"{start}: {self.world.size} x {self.world.device.type}, experts over {trainer.ranks.exchange.size}, "
-            f"ZeRO {self.config.parallel.zero}, {self.config.train.precision}"
+            f"{start}: {self.world.size} x {self.world.device.type}, "
+            f"experts over {trainer.ranks.exchange.size}, ZeRO {self.config.parallel.zero}, {self.config.train.precision}"
         )
 
     def _ask_peers(self) -> tuple[torch.Tensor, torch.distributed.Work | None]:

@@ -3,10 +3,16 @@
 import json
 import os
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
+
+from pmoe.errors import UserError
 
 Metrics = dict[str, float]
 FILE = "metrics.jsonl"
@@ -20,29 +26,61 @@ def read(run: Path) -> list[Metrics]:
     return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
+def cannot_write(path: Path, error: OSError) -> UserError:
+    return UserError(f"cannot write {path}: {error.strerror}; mend that, and run the same command to go on")
+
+
+class _Appender:
+    """Unbuffered, so that a kill loses nothing, and a full disk is an error at once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.parent.mkdir(exist_ok=True)
+        self.file = path.open("ab", buffering=0)
+
+    def write(self, data: bytes) -> None:
+        try:
+            while data:
+                data = data[self.file.write(data) :]
+        except OSError as error:
+            raise cannot_write(self.path, error) from error
+
+
+def _length_up_to(path: Path, step: int) -> int:
+    """In bytes. A crash can leave a line cut short, or filled with zeros."""
+    length = 0
+    with path.open("rb") as file, suppress(ValueError):
+        for line in file:
+            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                break
+            length += len(line)
+    return length
+
+
 class Log:
     def __init__(self, run: Path, start: int, stop: int, quiet: bool) -> None:
         """Drops what an earlier job logged past `start`, as those steps are about to run again."""
-        self.file = (run / FILE).open("a+b", buffering=0)
-        self.file.seek(0)
-        kept = 0
-        for line in self.file.read().splitlines(keepends=True):
-            if not line.endswith(b"}\n") or b"\0" in line or json.loads(line)["step"] > start:
-                break
-            kept += len(line)
-        self.file.truncate(kept)
-        self.board = SummaryWriter(str(run / "tb"), purge_step=start + 1)
+        self.lines = _Appender(run / FILE)
+        self.lines.file.truncate(_length_up_to(run / FILE, start))
+        # Not SummaryWriter, whose thread answers a failed write with a traceback.
+        self.events = _Appender(run / "tb" / f"events.out.tfevents.{time.time():.6f}.pmoe")
+        self._event(file_version="brain.Event:2")
+        self._event(step=start + 1, session_log={"status": "START"})
         self.quiet, self.stop, self.warned = quiet, stop, set[str]()
         # A batch job's log gets plain lines in place of a bar.
-        self.bar = tqdm(total=stop, initial=start, unit="step", disable=quiet or None, dynamic_ncols=True)
+        hidden = quiet or start >= stop or None
+        self.bar = tqdm(total=stop, initial=start, unit="step", disable=hidden, dynamic_ncols=True)
+
+    def _event(self, **fields: Any) -> None:
+        RecordWriter(self.events).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
     def advance(self) -> None:
         self.bar.update()
 
     def write(self, step: int, metrics: Metrics) -> None:
-        self.file.write(json.dumps({"step": step, **metrics}).encode() + b"\n")
-        for tag, value in metrics.items():
-            self.board.add_scalar(tag, value, step)
+        self.lines.write(json.dumps({"step": step, **metrics}).encode() + b"\n")
+        values = [{"tag": tag, "simple_value": value} for tag, value in metrics.items()]
+        self._event(step=step, summary={"value": values})
         if self.quiet:
             return
         progress = f"loss {metrics['train/loss']:.4f}  {metrics['perf/images_per_s']:,.0f} images/s"
@@ -71,16 +109,15 @@ class Log:
             if 2 * starved >= len(use) and layer not in self.warned:
                 self.warned.add(layer)
                 self.say(
-                    f"warning: at step {step}, {starved} of the {len(use)} experts in {layer} are all but unused; "
-                    "raise moe.losses.importance and moe.losses.load, or set moe.bias_rate"
+                    f"warning: at step {step}, {starved} of the {len(use)} experts in {layer} are all but "
+                    "unused; raise moe.losses.importance and moe.losses.load, or set moe.bias_rate"
                 )
 
     def flush(self) -> None:
         """Called before a checkpoint, so that the steps which it holds are never lost from the log."""
-        os.fsync(self.file.fileno())
-        self.board.flush()
+        os.fsync(self.lines.file.fileno())
 
     def close(self) -> None:
         self.bar.close()
-        self.board.close()
-        self.file.close()
+        self.events.file.close()
+        self.lines.file.close()

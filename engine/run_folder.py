@@ -15,10 +15,12 @@ import torch
 import yaml
 
 from pmoe.data.config import DataConfig
+from pmoe.data.dataset import Dataset
 from pmoe.engine import checkpoint
-from pmoe.engine.checkpoint import Checkpoint, Damaged
+from pmoe.engine.checkpoint import MANIFEST, Best, Checkpoint, Damaged
 from pmoe.engine.config import Config
 from pmoe.engine.layout import expert_ranks
+from pmoe.engine.metrics import cannot_write
 from pmoe.engine.recipe import LENGTHS, keys_of
 from pmoe.engine.world import World
 from pmoe.errors import UserError
@@ -41,16 +43,20 @@ def claim(run: Path, world: World) -> Iterator[None]:
             world.control.each(lambda: _await(run / token, world.rank))
         finally:
             if world.rank == 0:
-                (run / token).unlink()
+                (run / token).unlink(missing_ok=True)
         yield
 
 
 def _lock(run: Path, stack: ExitStack) -> str:
     try:
         run.mkdir(parents=True, exist_ok=True)
-        if not (run / LOCK).exists() and not checkpoint.listed(run) and any(run.iterdir()):
+        # A copy made with `cp run/*` lacks the mark, and a new volume comes with lost+found.
+        is_run = (run / LOCK).exists() or any((path / MANIFEST).exists() for path in checkpoint.listed(run))
+        if not is_run and any(path.name != "lost+found" for path in run.iterdir()):
             raise UserError(f"run.dir={run} holds files but is not a pmoe run; choose a new or empty folder")
         fcntl.flock(stack.enter_context((run / LOCK).open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for stale in run.glob(".shared-*"):
+            stale.unlink()
         token = f".shared-{secrets.token_hex(8)}"
         (run / token).touch()
     except BlockingIOError as error:
@@ -73,6 +79,15 @@ def _await(token: Path, rank: int) -> None:
         time.sleep(0.1)
 
 
+def check_data(dataset: Dataset, world: World) -> None:
+    """Each node may have its own copy, under the same path."""
+    fingerprints = world.control.gather(dataset.fingerprint)
+    if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
+        raise UserError(
+            f"rank {others[0]} finds other data at data.shards than rank 0; copy the same to all nodes"
+        )
+
+
 def damage(found: Checkpoint, world: World) -> str | None:
     """What is wrong with a checkpoint's files, which the ranks check between them."""
 
@@ -86,30 +101,37 @@ def damage(found: Checkpoint, world: World) -> str | None:
     return next(filter(None, world.control.each(check)), None)
 
 
-def last_good(run: Path, world: World) -> Checkpoint | None:
-    """The newest sound checkpoint. Damaged ones after it are named and set aside."""
+def last_good(run: Path, world: World) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """The newest sound checkpoint, and what is wrong with each one after it."""
     damaged: dict[Path, str] = {}
     for path in reversed(world.control.first(lambda: checkpoint.listed(run))):
         found = Checkpoint(path)
-        if fault := damage(found, world):
-            damaged[path] = fault
-        else:
-            world.control.first(lambda: _set_aside(damaged))
-            return found
+        if not (fault := damage(found, world)):
+            return found, damaged
+        damaged[path] = fault
     if damaged:
         raise UserError(
             f"no checkpoint in {run} is sound: {'; '.join(damaged.values())}. "
             "Restore one from a copy, or start again in another run.dir"
         )
-    return None
+    return None, damaged
 
 
-def _set_aside(damaged: dict[Path, str]) -> None:
+def best_left(run: Path, saved: Checkpoint, world: World) -> tuple[Best | None, dict[Path, str]]:
+    """The best checkpoint, or what is wrong with it. If it is lost, the next evaluation takes its place."""
+    best = saved.manifest.best
+    if best is None or best.step == saved.manifest.step:
+        return best, {}
+    path = checkpoint.folder_of(run, best.step)
+    if not world.control.first(path.exists):
+        return None, {}
+    return (None, {path: fault}) if (fault := damage(Checkpoint(path), world)) else (best, {})
+
+
+def set_aside(damaged: dict[Path, str]) -> None:
     for path, fault in damaged.items():
         aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
-        print(
-            f"pmoe: {fault}; set aside as {aside.name}, and using the checkpoint before it", file=sys.stderr
-        )
+        print(f"pmoe: {fault}; set aside as {aside.name}", file=sys.stderr)
 
 
 def check_resume(saved: Checkpoint, config: Config, steps: int, data_fingerprint: str) -> None:
@@ -146,5 +168,10 @@ def describe(run: Path, config: Config, world: World) -> None:
         "expert_ranks": expert_ranks(config, world.size, world.node_ranks),
     }
     resolved = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    (run / "config.yaml").write_text(resolved, "utf-8")
-    (run / "env.json").write_text(json.dumps(env, indent=2) + "\n")
+    for name, text in (("config.yaml", resolved), ("env.json", json.dumps(env, indent=2) + "\n")):
+        try:
+            # By a rename, as this may be the very recipe that the job was started from.
+            (run / ".new").write_text(text, "utf-8")
+            (run / ".new").replace(run / name)
+        except OSError as error:
+            raise cannot_write(run / name, error) from error

@@ -1,8 +1,10 @@
 """Writing checkpoints in the background. A folder gets its name only when every rank's file is on disk."""
 
 import os
+import secrets
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +33,8 @@ def sync(path: Path) -> None:
 class Saver:
     def __init__(self, run: Path, keep: int, world: World) -> None:
         self.run, self.keep, self.world = run, keep, world
-        self.partial = run / "checkpoints" / "partial"
+        # This job's own, since ranks of an earlier one that were cut off may still be writing.
+        self.partial = run / "checkpoints" / f"partial-{world.control.first(lambda: secrets.token_hex(4))}"
         self.pool = ThreadPoolExecutor(1, "pmoe-save")
         self.pending: Future[None] | None = None
         self.copies: dict[str, Tensor] = {}
@@ -73,14 +76,15 @@ class Saver:
             ) from error
 
     def _prepare(self) -> None:
-        shutil.rmtree(self.partial, ignore_errors=True)
-        self.partial.mkdir(parents=True)
+        for stale in self.partial.parent.glob("partial*"):
+            shutil.rmtree(stale, ignore_errors=True)
+        self.partial.mkdir(parents=True, exist_ok=True)
 
     def _write(self, mine: list[Piece]) -> Written:
         tensors = {piece.name: self.copies[piece.name] for piece in mine}
         for name, values in tensors.items():
             # numpy, as torch would start a second pool of threads beside the one that trains.
-            if not np.isfinite(values.numpy()).all():
+            if values.is_floating_point() and not np.isfinite(values.float().numpy()).all():
                 raise UserError(f"{name} is not finite; lower optim.lr, or set optim.clip")
         path = self.partial / f"rank-{self.world.rank:05d}.safetensors"
         # A network file system may not show rank 0's new folder yet.
@@ -89,6 +93,9 @@ class Saver:
             save_file(tensors, path)
         except SafetensorError as error:
             raise OSError(str(error)) from error
+        # safetensors leaves the file to its owner alone, whatever the umask.
+        with suppress(PermissionError):
+            path.chmod(self.partial.stat().st_mode & 0o666)
         sync(path)
         return path.name, sha256(path), [(p.name, p.shape, p.start, p.start + len(p.values)) for p in mine]
 
@@ -110,4 +117,6 @@ class Saver:
         for old in listed(self.run)[: -self.keep]:
             if old != best:
                 # Renamed first, so that a kill never leaves half a checkpoint under a good name.
-                shutil.rmtree(old.rename(self.partial))
+                gone = old.rename(self.partial.with_name(f"{self.partial.name}-{old.name}"))
+                # On NFS a file that is open elsewhere stays. The next save tries again.
+                shutil.rmtree(gone, ignore_errors=True)

@@ -1,29 +1,55 @@
-"""Requests to save and stop. Imports no torch, so that the handlers are in place before the slow imports."""
+"""Requests to save and stop."""
 
+import os
 import signal
+import time
 from types import FrameType
 
+import psutil
+
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-_received: list[int] = []
+ECHO_SECONDS = 1
+"""One Ctrl-C reaches a rank twice: from the terminal, and from its launcher."""
+_received: list[tuple[int, float]] = []
+_launchers: list[int] = []
 
 
 class Stopped(Exception):
-    """A signal ended the run early, after a checkpoint."""
+    """A signal ended the run early, with nothing lost."""
 
     def __init__(self, number: int, step: int) -> None:
-        super().__init__(f"{signal.Signals(number).name}: saved step {step}; run the same command to go on")
+        done = f"saved step {step}" if step else "stopped before the first step"
+        super().__init__(f"{signal.Signals(number).name}: {done}; run the same command to go on")
         self.exit_code = 128 + number
 
 
 def _note(number: int, _: FrameType | None) -> None:
-    _received.append(number)
+    if number == signal.SIGINT and _received and time.monotonic() - _received[0][1] > ECHO_SECONDS:
+        os._exit(128 + number)
+    _received.append((number, time.monotonic()))
 
 
 def listen() -> None:
+    """From now on a signal asks `train` to save and stop. A second Ctrl-C ends the process at once."""
     for number in SIGNALS:
         signal.signal(number, _note)
 
 
+def follow(launchers: list[int]) -> None:
+    """The end of this rank's parent, or of that one's parent, counts as SIGTERM. Nearest first."""
+    _launchers[:] = launchers
+
+
+def _orphaned() -> bool:
+    try:
+        children = [None, *_launchers]
+        return any(
+            psutil.Process(child).ppid() != pid for child, pid in zip(children, _launchers, strict=False)
+        )
+    except psutil.NoSuchProcess:
+        return True
+
+
 def received() -> int:
     """The first signal that this rank got, or 0."""
-    return _received[0] if _received else 0
+    return _received[0][0] if _received else signal.SIGTERM * _orphaned()

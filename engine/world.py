@@ -1,10 +1,6 @@
 """The ranks of this job, and how they agree."""
 
-import functools
-import math
 import os
-import socket
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -13,8 +9,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from pmoe.engine import hardware
 from pmoe.engine.config import ParallelConfig
 from pmoe.engine.tuning import tune
+from pmoe.engine.watch import meet_and_watch
 from pmoe.errors import UserError
 
 T = TypeVar("T")
@@ -60,6 +58,7 @@ class World:
     """The most consecutive ranks that always share a node."""
     device: torch.device
     timeout: timedelta
+    """For a collective: `parallel.patience`."""
     control: Channel
     saving: Channel
     _groups: dict[int, tuple[dist.ProcessGroup, dist.ProcessGroup]] = field(default_factory=dict)
@@ -75,41 +74,40 @@ class World:
         return self._groups[expert_ranks]
 
 
+_JOINED: list[tuple[World, int]] = []
+
+
 def join(config: ParallelConfig) -> World:
-    """Joins the ranks that torchrun's environment variables describe, or makes a world of one."""
-    world, cores = _connect(config.timeout) if not _JOINED else _JOINED[0]
-    _JOINED[:] = [(world, cores)]
+    """Joins the ranks that torchrun's environment variables describe, or makes a world of one.
+
+    A process joins once; later calls only set its threads.
+    """
+    if not _JOINED:
+        _JOINED.append(_connect(config))
+    world, cores = _JOINED[0]
     torch.set_num_threads(config.threads or cores)
     return world
 
 
-_JOINED: list[tuple[World, int]] = []
+def _connect(config: ParallelConfig) -> tuple[World, int]:
+    store, rank, size, _ = meet_and_watch(config.timeout)
+    device, patience = hardware.pick_device(config.device), timedelta(seconds=config.patience)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    store.set_timeout(patience)
+    store.set(f"place/{rank}", hardware.here(rank, device).model_dump_json())
+    places = [hardware.Place.model_validate_json(store.get(f"place/{other}")) for other in range(size)]
+    hardware.check_gpus(places)
 
-
-def _connect(seconds: float) -> tuple[World, int]:
-    size, timeout = int(os.environ.get("WORLD_SIZE", 1)), timedelta(seconds=seconds)
-    # DeepSpeed reads the local rank from the environment.
-    device = _device(int(os.environ.setdefault("LOCAL_RANK", "0")))
-    os.environ["DS_ACCELERATOR"] = device.type
-    start = functools.partial(dist.init_process_group, "nccl" if device.type == "cuda" else "gloo")
-    if size == 1:
-        start(store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
-    else:
-        start(timeout=timeout)
+    # DeepSpeed takes its device from these, and insists that Open MPI's local rank agrees.
+    os.environ["DS_ACCELERATOR"], os.environ["LOCAL_RANK"] = device.type, str(device.index or 0)
+    os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
+    # It also makes groups of its own, which get torch's default timeouts.
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = patience
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
+    )
     tune(device)
-    control = Channel(timeout)
-    host, cores = socket.gethostname(), os.sched_getaffinity(0)
-    places = control.gather((host, int(os.environ["LOCAL_RANK"]), cores))
-    # A node starts wherever the host changes or the local ranks start again.
-    starts = [r for r in range(1, size) if places[r][0] != places[r - 1][0] or places[r][1] == 0]
-    sharers = Counter(core for other, _, theirs in places if other == host for core in theirs)
-    share = max(1, round(sum(1 / sharers[core] for core in cores) - 0.49))
-    world = World(control.rank, size, math.gcd(size, *starts), device, timeout, control, Channel(timeout))
-    return world, share
-
-
-def _device(local_rank: int) -> torch.device:
-    if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    channels = Channel(patience), Channel(patience)
+    world = World(rank, size, hardware.node_ranks(places), device, patience, *channels)
+    return world, hardware.threads(places, rank)

@@ -1,14 +1,14 @@
 """The command line. Commands import what is heavy when they run, so that help and mistakes come at once."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
-from pmoe.engine.signals import Stopped
-from pmoe.errors import UserError
-from pmoe.launch import data_commands, study_commands, train_commands
+from pmoe.engine.watch import guarded, without_credentials
+from pmoe.launch import data_commands, discovery, export_commands, study_commands, train_commands
 
-COMMANDS = (train_commands, data_commands, study_commands)
+COMMANDS = (train_commands, data_commands, export_commands, study_commands)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -23,7 +23,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args, rest = parser.parse_known_args(argv)
     # argparse stops filling a list of positionals at the first option.
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(f"unrecognized arguments: {without_credentials(' '.join(rest))}")
     if rest:
         args.overrides += rest
     args.argv = list(argv)
@@ -32,8 +32,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(sys.argv[1:] if argv is None else argv)
-    try:
+    # Or torch's C++ would print a stack on every rank for what ends in one message here.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    on_ranks = "ranks" in args
+    with guarded(on_ranks):
+        if on_ranks:
+            discovery.adopt()
         args.run(args)
-    except (UserError, Stopped) as error:
-        print(f"pmoe: {error}", file=sys.stderr)
-        sys.exit(error.exit_code if isinstance(error, Stopped) else 1)

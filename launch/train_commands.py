@@ -1,86 +1,69 @@
-"""The commands that run on ranks: `train` and `eval`."""
+"""The commands that run on ranks, `train`, `eval` and `check`, and the batch script for them."""
 
 import argparse
 import json
-import os
-import sys
 from pathlib import Path
+
+from pmoe.engine import signals
+from pmoe.launch.ranks import add_ranks_option, check_layout, on_ranks
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
     train = commands.add_parser("train", help="train, or resume the run in run.dir")
-    train.add_argument("recipe", help="a YAML file, or the name of a shipped recipe")
     train.set_defaults(run=_train)
     evaluate = commands.add_parser("eval", help="evaluate a run's last checkpoint")
     evaluate.add_argument("folder", metavar="run", type=Path, help="a run folder, or one checkpoint's")
     evaluate.add_argument("--split", help="default: test")
     evaluate.add_argument("--best", action="store_true", help="the best checkpoint on validation")
     evaluate.set_defaults(run=_evaluate)
-    for parser in (train, evaluate):
+    check = commands.add_parser("check", help="before a long job: try its data, folder, memory and layout")
+    check.set_defaults(run=_check)
+    for parser in (train, check):
+        parser.add_argument("recipe", help="a YAML file, or the name of a shipped recipe")
+    for parser in (train, evaluate, check):
         parser.add_argument("overrides", nargs="*", metavar="key=value", default=[])
-        parser.add_argument("--ranks", type=int, default=1, help="start this many local ranks")
-
-
-def _started_ranks(args: argparse.Namespace) -> bool:
-    if args.ranks == 1 or "RANK" in os.environ:
-        return False
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    try:
-        run.main(
-            [
-                "--standalone",
-                "--local-addr=127.0.0.1",
-                f"--nproc-per-node={args.ranks}",
-                "-m",
-                "--",
-                "pmoe",
-                *args.argv,
-            ]
-        )
-    except ChildFailedError:
-        sys.exit(1)
-    return True
+        add_ranks_option(parser)
+    script = commands.add_parser("sbatch", help="print a Slurm script that saves and requeues")
+    script.set_defaults(run=lambda _: print(Path(__file__).with_name("train.sbatch").read_text(), end=""))
 
 
 def _train(args: argparse.Namespace) -> None:
-    from pmoe.engine import layout, signals
     from pmoe.engine.recipe import load_recipe
 
     config = load_recipe(args.recipe, args.overrides)
-    ranks = int(os.environ.get("WORLD_SIZE", args.ranks))
-    layout.expert_ranks(config, ranks, ranks)
-    layout.batch_rows(config, 0, ranks)
-    if _started_ranks(args):
-        return
-    signals.listen()
-    from pmoe.engine.world import join
-
-    world = join(config.parallel)
+    check_layout(args, config)
+    world = on_ranks(args, config.parallel)
     from pmoe.engine.loop import train
 
+    signals.listen()
     result = train(config, world)
     if world.rank == 0:
         print(json.dumps(result))
+
+
+def _check(args: argparse.Namespace) -> None:
+    from pmoe.engine.recipe import load_recipe
+
+    config = load_recipe(args.recipe, args.overrides)
+    check_layout(args, config)
+    world = on_ranks(args, config.parallel)
+    from pmoe.engine.check import check
+
+    for line in check(config, world):
+        if world.rank == 0:
+            print(line, flush=True)
 
 
 def _evaluate(args: argparse.Namespace) -> None:
     from pmoe.engine.recipe import make_config, parse_overrides
 
     overrides = parse_overrides(args.overrides)
-    if _started_ranks(args):
-        return
-    from pmoe.engine.checkpoint import find
-    from pmoe.engine.evaluate import evaluate_checkpoint
-    from pmoe.engine.world import join
+    # The layout is this job's, not the one that the run was trained on.
+    layout = {key: value for key, value in overrides.items() if key.startswith("parallel.")}
+    parallel = make_config({"train.steps": 1}, layout).parallel
+    world = on_ranks(args, parallel)
+    from pmoe.engine.evaluate import evaluate_run
 
-    saved = find(args.folder, args.best)
-    config = make_config(
-        saved.manifest.config, {"parallel.expert_ranks": None, "parallel.threads": None}, overrides
-    )
-    world = join(config.parallel)
-    result = evaluate_checkpoint(saved, config, args.split, world)
+    result = evaluate_run(args.folder.expanduser(), args.best, args.split, overrides, world)
     if world.rank == 0:
         print(json.dumps(result))

@@ -1,0 +1,91 @@
+"""Which node, GPU and share of the cores each rank has."""
+
+import math
+import os
+import socket
+from collections import Counter
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from pmoe.errors import UserError
+
+SYSTEM = Path("/sys")
+
+
+class Place(BaseModel):
+    """What a rank tells the others about where it runs."""
+
+    host: str
+    node: str
+    """Tells apart a launcher's nodes on one host."""
+    cores: set[str]
+    gpu: str | None
+    """Its UUID, which does not depend on the GPUs that a rank is shown."""
+
+
+def pick_device(wanted: str) -> torch.device:
+    if wanted == "auto":
+        wanted = "cuda" if os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available() else "cpu"
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(
+            "parallel.device=cuda, but torch sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
+    # A scheduler may show each rank only its own GPU. `check_gpus` finds ranks that ended up on the same one.
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def here(rank: int, device: torch.device) -> Place:
+    first_on_node = rank - int(os.environ.get("LOCAL_RANK", 0))
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return Place(
+        host=socket.gethostname(),
+        node=os.environ.get("GROUP_RANK", str(first_on_node)),
+        cores={
+            _read(f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in cpus
+        },
+        gpu=str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
+    )
+
+
+def _read(name: str) -> str:
+    return (SYSTEM / name).read_text().strip() if (SYSTEM / name).exists() else ""
+
+
+def check_gpus(places: list[Place]) -> None:
+    gpus = [place for place in places if place.gpu]
+    if gpus and (other := next((place for place in places if not place.gpu), None)):
+        raise UserError(
+            f"a rank on {other.host} sees no GPU while others do; give each one, or set parallel.device=cpu"
+        )
+    distinct = Counter(host for host, _ in {(place.host, place.gpu) for place in gpus})
+    for host, ranks in Counter(place.host for place in gpus).items():
+        if ranks > distinct[host]:
+            raise UserError(
+                f"{host} has {ranks} ranks for {distinct[host]} GPU{'s' * (distinct[host] > 1)}; "
+                "start one rank for each GPU, or set parallel.device=cpu"
+            )
+
+
+def node_ranks(places: list[Place]) -> int:
+    """The most consecutive ranks that always share a node."""
+    nodes = [(place.host, place.node) for place in places]
+    return math.gcd(len(nodes), *(rank for rank in range(1, len(nodes)) if nodes[rank] != nodes[rank - 1]))
+
+
+def threads(places: list[Place], rank: int) -> int:
+    """A rank's share of the physical cores that it may use, within a container's quota."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    # torchrun sets 1 where the user set nothing.
+    if asked.isdecimal() and int(asked) > ("TORCHELASTIC_RUN_ID" in os.environ):
+        return int(asked)
+    neighbours = [place for place in places if place.host == places[rank].host]
+    sharers = Counter(core for place in neighbours for core in place.cores)
+    share = sum(1 / sharers[core] for core in places[rank].cores)
+    quota, _, period = _read("fs/cgroup/cpu.max").partition(" ")
+    if quota.isdecimal():
+        share = min(share, int(quota) / int(period) / len(neighbours))
+    return max(1, int(share + 1e-6))
