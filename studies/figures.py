@@ -101,13 +101,13 @@ def patches_taken(routing: Routing, classes: Sequence[str]) -> Figure:
             gate_NE.T.view(1, -1, *routing.grid), images.shape[2:], mode="nearest-exact"
         )[0]
         own = panels[place * across : (place + 1) * across]
-        own[0].imshow(pixels_YX3, interpolation="none")
-        own[0].set_ylabel(classes[labels_B[row]][:16], size=8)
+        own[0].imshow(pixels_YX3.numpy(), interpolation="none")
+        own[0].set_ylabel(classes[int(labels_B[row])][:16], size=8)
         for axes, expert in zip(own[1:], experts, strict=True):
             gate_YX1 = gate_EYX[expert, ..., None]
             light_YX1 = (gate_YX1 > 0) * (0.3 + 0.7 * gate_YX1 / gate_NE.max())
             tinted_YX3 = torch.lerp(pixels_YX3, torch.tensor([1, 0.45, 0]), 0.45)
-            axes.imshow(torch.lerp(0.25 * pixels_YX3, tinted_YX3, light_YX1), interpolation="none")
+            axes.imshow(torch.lerp(0.25 * pixels_YX3, tinted_YX3, light_YX1).numpy(), interpolation="none")
             axes.set_title("" if place else f"expert {expert}", size=9)
         for axes in own:
             axes.set(xticks=[], yticks=[], frame_on=False)

@@ -1,6 +1,7 @@
 """What a trained network costs to use."""
 
 import itertools
+import os
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ def working_bytes(network: nn.Module, images: Tensor) -> int:
         before = torch.cuda.memory_allocated()
         network(images)
         return torch.cuda.max_memory_allocated() - before
+    # Or the profiler would print its own comings and goings.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
         network(images)
     assert profiled.profiler is not None

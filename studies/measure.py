@@ -69,7 +69,7 @@ def _hits(run: Trained) -> Row:
     if not run.dataset.info.key_side or not run.network.moe_layers():
         return {}
     seen = [[*observe(run, run.sample(split, ROUTED_IMAGES)).values()][-1] for split in ("train", "test")]
-    hits = hit_rates(*seen)
+    hits = hit_rates(seen[0], seen[1])
     means = {
         f"key_{name}": sum(getattr(hit, name) * hit.images for hit in hits) / sum(hit.images for hit in hits)
         for name in ("routed", "first", "top4")

@@ -67,7 +67,7 @@ def _seen(router: Router, x_BND: Tensor, stats: RouterStats) -> tuple[Tensor, Te
     gate_BNE, score_BNE = gates(stats), stats.probability_BNE
     use_BE = (score_BNE if stats.asked_E is None else (gate_BNE > 0).float()).sum(1)
     if router.config.router == "expert_choice" and router.config.gate not in (None, "experts"):
-        score_BNE = router.logits(router.norm(x_BND.float()), None)
+        score_BNE = router.logits(x_BND if router.norm is None else router.norm(x_BND), None)
     return gate_BNE.cpu(), score_BNE.cpu(), (use_BE / use_BE.sum(1, keepdim=True)).cpu()
 
 

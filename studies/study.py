@@ -34,7 +34,7 @@ class StudyConfig(Section):
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     """Recipe keys, each with the values to try."""
     samples: Annotated[list[PositiveInt | None], Field(min_length=1)] = [None]  # noqa: RUF012
-    """Training sizes. Default: the whole split."""
+    """Training sizes. Default: the recipe's."""
     seeds: PositiveInt = 1
     """Trials of each point, with seeds from 0."""
     target: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -91,10 +91,10 @@ def load_study(name: str, out: Path, overrides: Iterable[str] = ()) -> Study:
         under = recipe_keys(str(recipe), path.parent) if recipe else {}
         for *values, samples, seed in itertools.product(*options.grid.values(), options.samples, seeds):
             cell = dict(zip(options.grid, values, strict=True))
-            place = {"run.dir": str(out / "runs" / _name(model, cell | {"samples": samples, "seed": seed}))}
-            place |= {"run.seed": seed, "train.stop_at": None} | (
-                {"data.samples": samples} if samples else {}
-            )
+            folder = out / "runs" / _name(model, cell | {"samples": samples, "seed": seed})
+            place: Keys = {"run.dir": str(folder), "run.seed": seed, "train.stop_at": None}
+            if samples:
+                place["data.samples"] = samples
             try:
                 config = make_config(under, *layers, cell, place)
                 batch_rows(config, 0, 1)

@@ -76,9 +76,14 @@ def write_summary(study: Study, done: Sequence[tuple[Point, Result]], inference:
     target = study.options.target or min(
         max(row["accuracy"] for row in curve) for curve in _by(over_seeds(rows, keys), keys).values()
     )
-    for row, (point, result) in zip(rows, done, strict=True):
-        row |= {"success": int(row["accuracy"] >= target), **_first_reached(result, target)}
-        row["run"] = str(point.folder.relative_to(out))
+    names = columns(rows)
+    rows = [
+        dict.fromkeys(names)
+        | row
+        | {"success": int(row["accuracy"] >= target), **_first_reached(result, target)}
+        | {"run": str(point.folder.relative_to(out))}
+        for row, (point, result) in zip(rows, done, strict=True)
+    ]
     summary = over_seeds(rows, keys)
     variants = {
         values: sorted(curve, key=lambda row: row["samples"]) for values, curve in _by(summary, keys).items()

@@ -34,7 +34,8 @@ def sweep(study: Study, jobs: int | None = None) -> str:
         inference: list[Row] = []
         try:
             if None in results or study.options.inference:
-                with closing(Workers(jobs, results.count(None))) as workers:
+                device = study.points[0].config.parallel.device
+                with closing(Workers(jobs, results.count(None), device)) as workers:
                     _run(study, results, workers)
                     inference = _time_inference(study, workers)
         finally:

@@ -32,7 +32,7 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 def cell(value: Any) -> str:
     """A value as people read it."""
     if isinstance(value, float):
-        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e6 else f"{value:.4g}"
     return "" if value is None else str(value)
 
 

@@ -24,11 +24,11 @@ class Interrupted(signals.Stopped):
         self.args = (f"{signal.Signals(number).name}: the runs are saved; run the same command to go on",)
 
 
-def _start(slots: "SimpleQueue[int]", gpus: int) -> None:
+def _start(slots: "SimpleQueue[int]") -> None:
     signals.listen()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.SIGNALS)
-    # Each worker is a job of one rank, whatever launcher started the sweep.
-    os.environ.update(WORLD_SIZE="1", RANK="0", LOCAL_RANK=str(slots.get() % max(gpus, 1)))
+    # Each worker is a job of one rank, whatever started the sweep. The local rank picks its GPU.
+    os.environ.update(WORLD_SIZE="1", RANK="0", LOCAL_RANK=str(slots.get()))
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
@@ -51,12 +51,14 @@ def _call(function: Callable[..., T], *args: Any) -> T | UserError | None:
 class Workers:
     """By default one for each GPU, or else one for each core that has memory enough."""
 
-    def __init__(self, jobs: int | None, tasks: int) -> None:
+    def __init__(self, jobs: int | None, tasks: int, device: str) -> None:
         import torch
 
-        gpus = 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
-        os.environ["DS_ACCELERATOR"] = "cuda" if gpus else "cpu"
-        self.cores = len(os.sched_getaffinity(0))
+        from pmoe.engine import hardware
+
+        os.environ["DS_ACCELERATOR"] = kind = hardware.pick_device(device).type
+        gpus = torch.cuda.device_count() if kind == "cuda" else 0
+        self.cores = hardware.threads([hardware.here(0, torch.device("cpu"))], 0)
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // BYTES_A_JOB
         self.jobs = max(1, min(tasks, jobs or gpus or min(self.cores, room)))
         # One server does the slow imports for all. With a GPU they may start CUDA, which no fork survives.
@@ -65,7 +67,7 @@ class Workers:
         self.slots = context.SimpleQueue()
         for slot in range(self.jobs):
             self.slots.put(slot)
-        self.pool = ProcessPoolExecutor(self.jobs, context, _start, (self.slots, gpus))
+        self.pool = ProcessPoolExecutor(self.jobs, context, _start, (self.slots,))
 
     def each(
         self, function: Callable[..., T], tasks: Sequence[tuple[Any, ...]]

@@ -1,0 +1,162 @@
+import csv
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from filelock import FileLock
+from torch import nn
+
+from pmoe.engine import checkpoint, metrics
+from pmoe.errors import UserError
+from pmoe.studies.inference import working_bytes
+from pmoe.studies.study import STUDIES, load_study
+from pmoe.studies.sweep import LOCK, sweep
+from tests.data.samples import ATTRIBUTES, noise, write_shards
+from tests.ranks import run_ranks
+from tests.studies.conftest import train_all
+
+SMALL = ["data.shards=digits", "data.test_samples=100", "train.epochs=2"]
+COLLAGE = [*SMALL, "study.models=[cnn,joint]", "study.samples=[40,80]", "study.seeds=2", "study.target=0.55"]
+
+
+def table(out, name="results"):
+    with (out / f"{name}.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def run(name, out, *overrides, jobs=1):
+    sweep(load_study(name, out, overrides), jobs)
+    return table(out)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    run("collage", out := tmp_path_factory.mktemp("sweep"), *COLLAGE, jobs=2)
+    return out
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def test_a_row_is_what_the_ordinary_trainer_gives(finished, tmp_path):
+    rows = table(finished)
+    places = [(row["model"], row["samples"], row["seed"]) for row in rows]
+    assert places == [(model, n, seed) for model in ("cnn", "joint") for n in ("40", "80") for seed in "01"]
+    command = ["collage-joint", *SMALL, "data.samples=80", "run.seed=1", f"run.dir={tmp_path}"]
+    ((alone,),) = run_ranks(1, train_all, [command])
+    assert (float(rows[-1]["accuracy"]), float(rows[-1]["loss"])) == (alone["accuracy"], alone["loss"])
+    # 2 epochs of 40 images; forward and the weights' gradient of 16 patches x 784 x 40, and the small output.
+    assert int(rows[0]["flops"]) == pytest.approx(2 * 40 * 2 * 2 * 16 * 784 * 40, rel=0.01)
+    assert all(float(row["seconds"]) > 0 for row in rows)
+    assert [row["success"] for row in rows] == [str(int(float(row["accuracy"]) >= 0.55)) for row in rows]
+    mean = (float(rows[-2]["accuracy"]) + float(rows[-1]["accuracy"])) / 2
+    assert float(table(finished, "summary")[-1]["accuracy"]) == pytest.approx(mean)
+    assert [row["model"] for row in table(finished, "targets")] == ["cnn", "joint"]
+    assert (finished / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_resume_runs_only_what_is_missing(finished, copy):
+    before = table(finished)
+    shutil.rmtree(copy / before[0]["run"])
+    (copy / before[1]["run"] / "result.json").write_text('{"version": 1, "ro')
+    after = run("collage", copy, *COLLAGE, "log.every=7")
+    # The times would differ had those runs been made again.
+    assert after[1:] == before[1:]
+    assert after[0]["loss"] == before[0]["loss"]
+
+
+@pytest.mark.parametrize("change", ["train.epochs=3", "optim.lr=0.3", "data.shards=elsewhere"])
+def test_results_of_another_recipe_are_not_reused(copy, change):
+    with pytest.raises(UserError, match=f"was run with {change.partition('=')[0]}="):
+        run("collage", copy, *COLLAGE, change)
+
+
+def test_a_folder_that_is_in_use_or_not_a_sweeps_is_refused(copy, tmp_path):
+    with FileLock(copy / LOCK / "lock"), pytest.raises(UserError, match="another sweep is running"):
+        run("collage", copy, *COLLAGE)
+    with pytest.raises(UserError, match="is not a sweep"):
+        run("collage", tmp_path, *COLLAGE)
+
+
+def test_a_run_that_diverges_does_not_hold_up_the_others(tmp_path):
+    with pytest.raises(UserError, match=r"(?s)1 of 2 runs failed.*not finite"):
+        run("collage", tmp_path, *COLLAGE[:3], "study.models=joint", "study.samples=40", "study.seeds=1",
+            "study.grid.optim.lr=[1.0e+38,0.2]")  # fmt: skip
+    assert [row["optim.lr"] for row in table(tmp_path)] == ["0.2"]
+
+
+def test_a_signal_saves_the_runs_under_way(tmp_path):
+    keys = [*SMALL[:2], "study.models=cnn", "study.samples=40", "study.seeds=2", "train.steps=100000000"]
+    command = [sys.executable, "-m", "pmoe", "sweep", "collage", "--out", tmp_path, "--jobs", "2", *keys]
+    folders = [point.folder for point in load_study("collage", tmp_path, keys).points]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while process.poll() is None and not all(map(metrics.read, folders)):
+                time.sleep(0.1)
+            process.terminate()
+            errors = process.communicate(timeout=200)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 128 + signal.SIGTERM, errors
+    assert "run the same command" in errors
+    assert "Traceback" not in errors
+    assert all(checkpoint.find(folder).manifest.step >= 100 for folder in folders)
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    write_shards(folder / "cifar", [80], (3, 32, 32))
+    write_shards(folder / "faces", [400], (3, 64, 64), attributes=noise(400, len(ATTRIBUTES), seed=1) % 2)
+    return folder
+
+
+COLLAGES = "data.shards=digits study.samples=20 data.test_samples=20 train.steps=1"
+STEP = "train.steps=1 train.batch_size=8 study.samples=20 data.test_samples=20"
+WRN = f"{STEP} model.width=1"
+TOYS = {
+    "collage": (f"{COLLAGES} study.models=separate study.hessian=4", 1),
+    "collage-l": (f"{COLLAGES} study.models=joint moe.capacity=[2,16]", 2),
+    "collage-experts": (f"{COLLAGES} moe.experts=[2,40]", 2),
+    "patterns": ("study.samples=20 train.steps=1 train.router_epochs=1 moe.capacity=2", 3),
+    "cifar10": (f"data.shards={{}}/cifar {WRN}", 3),
+    "vehicles": (f"data.shards={{}}/cifar {WRN}", 3),
+    "celeba-smiling": (f"data.shards={{}}/faces {WRN}", 3),
+    "celeba-spurious": (f"data.shards={{}}/faces {WRN}", 3),
+    "celeba-smiling-eyeglasses": (f"data.shards={{}}/faces {WRN}", 3),
+    "heads": (
+        f"data.shards={{}}/cifar {STEP} data.resize=8 data.validation=10 study.hessian=0 study.inference=2",
+        3,
+    ),
+    "routers": (f"data.shards={{}}/cifar {STEP} model.depth=2 model.dim=12 model.patch=8", 8),
+}
+COLUMNS = {
+    "collage": ["key_top4", "key_first/0", "train_eigenvalue", "test_trace_error"],
+    "celeba-spurious": ["worst_group"],
+    "heads": ["train_accuracy", "validation_accuracy", "best_epoch"],
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in STUDIES.glob("*.yaml")))
+def test_every_shipped_study_runs_at_a_toy_size(name, shards, tmp_path):
+    keys, count = TOYS[name]
+    rows = run(name, tmp_path, "study.seeds=1", *(key.format(shards) for key in keys.split()))
+    assert len(rows) == count
+    assert all(row[column] for row in rows for column in ["accuracy", "flops", *COLUMNS.get(name, [])])
+    assert (tmp_path / "success.png").exists() == (name in ("collage-l", "collage-experts", "patterns"))
+    if name == "heads":
+        assert [round(int(row["parameters"]) / 1e6, 2) for row in table(tmp_path, "inference")] == [11.44] * 3
+    if "all-patches" in (models := {row["model"]: tmp_path / row["run"] for row in rows}):
+        (layer,) = checkpoint.find(models["all-patches"]).network().moe_layers().values()
+        assert layer.config.capacity == layer.router.patches
+
+
+def test_working_memory_is_the_peak_and_not_the_sum():
+    with torch.no_grad():
+        assert working_bytes(nn.Sequential(nn.Tanh(), nn.Tanh(), nn.Tanh()), torch.zeros(1000)) == 2 * 4000
