@@ -106,8 +106,8 @@ class Engine:
 
     def _settings(self) -> dict[str, Any]:
         train = self.config.train
-        # The default buckets reserve 1.9 GB, whatever the model.
-        bucket = min(MAX_BUCKET, sum(p.numel() for p in self.parameters.values()) + 1024)
+        # The default buckets reserve 1.9 GB, whatever the model. ZeRO needs an even size.
+        bucket = min(MAX_BUCKET, sum(p.numel() for p in self.parameters.values()) // 2 * 2 + 1024)
         return {
             "train_batch_size": train.batch_size,
             "gradient_accumulation_steps": train.accumulate,
