@@ -33,6 +33,8 @@ class TrainConfig(Section):
     """The run's length. Set this or `steps`; an override of either replaces the other."""
     steps: PositiveInt | None = None
     """The run's length in optimizer steps."""
+    init: Annotated[str, Field(min_length=1)] | None = None
+    """Start from a run, an export, or a timm or Hugging Face ViT: a path, or `hf:OWNER/MODEL`."""
     router_epochs: NonNegativeInt = 0
     """Separate training: first fit the routers alone for this many more epochs, then freeze them."""
     stop_at: PositiveInt | None = None

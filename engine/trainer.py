@@ -1,6 +1,7 @@
 """A network under DeepSpeed, its state, and one optimizer step. B images."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ from torch.profiler import record_function
 from pmoe import noise
 from pmoe.data.augment import Augment
 from pmoe.data.dataset import Batch, Dataset
+from pmoe.data.info import DataInfo
 from pmoe.engine.adapter import Engine
 from pmoe.engine.checkpoint import Checkpoint, shape_of
 from pmoe.engine.collectives import GroupPeers
@@ -21,6 +23,7 @@ from pmoe.engine.layout import batch_rows
 from pmoe.engine.metrics import Metrics
 from pmoe.engine.schedule import Schedule
 from pmoe.engine.state import Piece, pieces, under
+from pmoe.engine.warm_start import warm_start
 from pmoe.engine.world import World
 from pmoe.errors import UserError
 from pmoe.models.monitor import summarise
@@ -36,6 +39,7 @@ class Objective(nn.Module):
         super().__init__()
         self.network, self.smoothing = network, train.label_smoothing
         self.device_type, self.bf16 = device.type, train.precision == "bf16"
+        self.stats: list[RouterStats] = []
         compiled = device.type == "cuda" if train.compile is None else train.compile
         self.loss = torch.compile(self._loss) if compiled else self._loss
 
@@ -60,17 +64,22 @@ class Trainer:
     def __init__(
         self, config: Config, dataset: Dataset, world: World, saved: Checkpoint | None = None
     ) -> None:
-        self.config, self.world, self.info = config, world, dataset.info
+        """Sets `dataset.info` to the normalisation that the saved or pretrained weights expect."""
+        self.config, self.world = config, world
         self.schedule = Schedule(config, dataset.counts["train"])
         self.rows = batch_rows(config, world.rank, world.size)
         self.rows_B = torch.tensor(self.rows, device=world.device)
-        self.augment = Augment(config.data, dataset.info)
         self.ranks = make_ranks(config, world)
         network = build(config.model, config.moe, shape_of(dataset.info), config.run.seed, self.ranks)
-        self.network, self.layers = network.to(world.device), network.moe_layers()
+        self.network, self.layers = network, network.moe_layers()
+        # Before DeepSpeed starts, so that it takes its master weights from these.
         if saved:
-            # Before DeepSpeed starts, so that it takes its master weights from these.
             saved.fill(self._pieces("model", network.state_dict()))
+            dataset.info = saved.manifest.data
+        elif config.train.init:
+            dataset.info = self._warm_start(dataset.info)
+        network.to(world.device)
+        self.info, self.augment = dataset.info, Augment(config.data, dataset.info)
         self.objective = Objective(network, config.train, world.device)
         self.engine = Engine(self.objective, network, config, world, self.ranks)
         self.ema = {name: value.clone() for name, value in network.state_dict().items() if config.train.ema}
@@ -79,8 +88,19 @@ class Trainer:
             saved.fill(self.engine.moment_pieces() + self._pieces("ema", self.ema))
             self.engine.set_steps_done(self.steps_done)
 
+    def _warm_start(self, info: DataInfo) -> DataInfo:
+        config, world = self.config, self.world
+        starts = world.control.each(lambda: warm_start(self.network, config, info, world.rank, world.size))
+        if any(start != starts[0] for start in starts):
+            raise UserError(
+                f"ranks saw different versions of train.init={config.train.init}; give a checkpoint"
+            )
+        if world.rank == 0:
+            print(starts[0][1], file=sys.stderr)
+        return starts[0][0]
+
     def step(self, batch: Batch, report: bool = False) -> Metrics:
-        """Trains on this rank's rows of a global batch. Only a step that reports reads metrics off the device."""
+        """Trains on this rank's rows of a global batch. Only to `report` are metrics read off the device."""
         config, done, device = self.config, self.steps_done, self.world.device
         rate, routers_alone = self.schedule.rate(done), done < self.schedule.router_steps
         self.engine.set_rates(0 if routers_alone else rate, rate if routers_alone else 0)
@@ -95,7 +115,8 @@ class Trainer:
             images, targets = self.augment(images, labels_B, keys_B)
         clock = [torch.full((), float(value), device=device) for value in (done, done / self.schedule.steps)]
 
-        losses, stats = [], []
+        losses: list[Tensor] = []
+        stats = []
         for part in zip(
             *(value.chunk(config.train.accumulate) for value in (images, targets, keys_B)), strict=True
         ):
@@ -110,8 +131,8 @@ class Trainer:
         norm = self.engine.step()
         if not math.isfinite(norm):
             raise UserError(
-                f"the loss or gradient of step {done + 1} is not finite, so the run stops with its checkpoints "
-                f"intact; lower optim.lr={config.optim.lr}, or set optim.clip or optim.warmup_steps"
+                f"the loss or gradient of step {done + 1} is not finite, so the run stops with its "
+                f"checkpoints intact; lower optim.lr={config.optim.lr}, or set optim.clip or optim.warmup_steps"
             )
         self._after_step(by_layer)
         return metrics | {"train/lr": rate, "train/grad_norm": norm} if report else {}

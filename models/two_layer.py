@@ -1,4 +1,7 @@
-"""The two-layer CNN and pMoE of Chowdhury et al. 2023. B images, C channels, Y x X pixels, N patches, D width."""
+"""The two-layer CNN and pMoE of Chowdhury et al. 2023.
+
+B images, C channels, Y x X pixels, N patches, D width.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +39,7 @@ class TwoLayer(Network):
         hidden = model.neurons // moe.experts
         experts = MlpExperts(moe.experts, width, hidden, 1, ranks=ranks, activation=F.relu, bias=False)
         experts.w1 = experts.normal(width, hidden, std=model.init_std)
-        experts.w2 = experts.normal(hidden, 1, std=1).requires_grad_(False)
+        experts.w2 = nn.Parameter(experts.normal(hidden, 1, std=1), requires_grad=False)
         if model.output == "signs":
             experts.w2.copy_(torch.tensor([(-1) ** expert for expert in experts.held]).view(-1, 1, 1))
         self.moe = MoE(moe, experts, rows * columns)

@@ -1,11 +1,15 @@
-"""Random layer settings and inputs, and the comparison of a layer with its reference."""
+"""Recipes from one line, random layer settings and inputs, and the comparison with the reference."""
 
+import contextlib
+import io
 import random
 
 import torch
 from hypothesis import assume
 
 from pmoe import noise
+from pmoe.engine.loop import train
+from pmoe.engine.recipe import load_recipe
 from pmoe.models.config import MoEConfig
 from pmoe.models.step import Step
 from tests.models.reference import Reference
@@ -25,6 +29,21 @@ ROUTERS = {
     "soft": {"router": "soft"},
 }
 SCENES = ("random", "tied patches", "tied experts", "all negative", "one favourite")
+
+
+def config_of(line):
+    name, *overrides = line.split()
+    return load_recipe(name, overrides)
+
+
+def train_all(world, *lines):
+    """What each run said."""
+    said = []
+    for line in lines:
+        with contextlib.redirect_stderr(io.StringIO()) as text:
+            train(config_of(line), world)
+        said.append(text.getvalue())
+    return said
 
 
 def step_for(images, number=100.0, progress=0.25, seed=0):

@@ -5,6 +5,7 @@ import pytest
 from pmoe.engine.recipe import keys_of, load_recipe, make_config
 from pmoe.errors import UserError
 from pmoe.models.config import ROUTERS
+from tests.models.cases import config_of
 
 
 @pytest.mark.parametrize(
@@ -28,9 +29,8 @@ from pmoe.models.config import ROUTERS
     ],
 )
 def test_an_idle_key_is_refused(line, message):
-    name, *overrides = line.split()
     with pytest.raises(UserError, match=message):
-        load_recipe(name, overrides)
+        config_of(line)
 
 
 @pytest.mark.parametrize("router", ROUTERS)

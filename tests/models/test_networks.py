@@ -5,10 +5,9 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pmoe.engine.recipe import load_recipe
 from pmoe.models.config import ROUTERS
 from pmoe.models.network import Shape, build
-from tests.models.cases import step_for
+from tests.models.cases import config_of, step_for
 
 SMALL = Shape(3, 16, 16, 2)
 VIT = "tiny-vit model.patch=4 moe.router_std=0.5"
@@ -27,8 +26,7 @@ NETWORKS = {
 
 
 def network_of(line, shape=SMALL, seed=0):
-    name, *overrides = line.split()
-    config = load_recipe(name, overrides)
+    config = config_of(line)
     return build(config.model, config.moe, shape, seed)
 
 

@@ -1,35 +1,16 @@
 """Separate training, the moving average and the collapse warning, through the real trainer."""
 
-import contextlib
-import io
-
 import pytest
 import torch
 
 from pmoe.data.dataset import open_dataset
 from pmoe.engine import metrics
 from pmoe.engine.checkpoint import find, shape_of
-from pmoe.engine.loop import train
-from pmoe.engine.recipe import load_recipe
 from pmoe.engine.trainer import Trainer
 from pmoe.models.config import ROUTERS
 from pmoe.models.network import build
+from tests.models.cases import config_of, train_all
 from tests.ranks import run_ranks
-
-
-def config_of(line):
-    name, *overrides = line.split()
-    return load_recipe(name, overrides)
-
-
-def train_all(world, *lines):
-    """What each run said."""
-    said = []
-    for line in lines:
-        with contextlib.redirect_stderr(io.StringIO()) as text:
-            train(config_of(line), world)
-        said.append(text.getvalue())
-    return said
 
 
 @pytest.mark.parametrize(

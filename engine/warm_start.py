@@ -1,0 +1,189 @@
+"""`train.init`: a new run's weights from an earlier run, an export or a pretrained ViT."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from pmoe.data.info import DataInfo
+from pmoe.engine import checkpoint, export, pretrained
+from pmoe.engine.config import Config
+from pmoe.engine.state import Piece, pieces
+from pmoe.errors import UserError
+from pmoe.models.config import NETWORKS, ModelConfig
+from pmoe.models.network import Network
+from pmoe.models.vit import ViT
+
+HUB = "hf:"
+FROM_DENSE = {"w1": "fc1.weight", "b1": "fc1.bias", "w2": "fc2.weight", "b2": "fc2.bias"}
+USUAL_HEAD_WIDTH = 64
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    fill: Callable[[Piece], object]
+    """Reads only what the piece covers, so that a rank never holds another's experts."""
+
+
+@dataclass
+class Source:
+    entries: dict[str, Entry]
+    keys: dict[str, Any]
+    """The `model` keys that a recipe must share with it."""
+    grid: tuple[int, int]
+    classes: int
+    mean: list[float]
+    std: list[float]
+    notes: list[str] = field(default_factory=list)
+
+
+def _entry(tensor: Tensor) -> Entry:
+    def fill(piece: Piece) -> None:
+        piece.values.copy_(tensor.reshape(-1)[piece.start : piece.start + len(piece.values)])
+
+    return Entry(tuple(tensor.shape), fill)
+
+
+def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
+    return {name: _entry(tensor) for name, tensor in tensors.items()}
+
+
+def _whole(name: str, entry: Entry) -> Tensor:
+    values = torch.empty(math.prod(entry.shape))
+    entry.fill(Piece(name, entry.shape, 0, values, range(1)))
+    return values.view(entry.shape)
+
+
+def _keys(model: ModelConfig) -> dict[str, Any]:
+    if model.kind == "vit":
+        shape = dict(zip(("depth", "dim", "heads"), model.vit_shape, strict=True))
+        return model.model_dump(include={"kind", "patch", "pool", "norm_eps"}) | shape
+    return {"kind": model.kind} if model.kind in NETWORKS else {}
+
+
+def _ours(entries: dict[str, Entry], model: ModelConfig, info: DataInfo, step: int) -> Source:
+    grid = (info.height // model.patch, info.width // model.patch)
+    return Source(entries, _keys(model), grid, len(info.classes), info.mean, info.std, [f"its step {step}"])
+
+
+def _open(name: str, channels: int, rank: int, ranks: int) -> Source:
+    path = pretrained.download(name.removeprefix(HUB)) if name.startswith(HUB) else Path(name).expanduser()
+    if not path.exists():
+        raise UserError(f"train.init={name} does not exist; give a path, or {HUB}OWNER/MODEL for a hub model")
+    if export.is_export(folder := path.parent if path.name == export.WEIGHTS else path):
+        description, tensors = export.read_export(folder)
+        return _ours(_entries(tensors), description.model, description.data, description.step)
+    if path.is_file() or (path / export.CONFIG).exists() or (path / export.WEIGHTS).exists():
+        vit = pretrained.read_pretrained(path, channels)
+        classes = len(vit.tensors.get("head.weight", ()))
+        notes = (
+            [] if vit.normalisation_known else ["no file beside it gives its mean and std, so both are 0.5"]
+        )
+        return Source(_entries(vit.tensors), vit.keys, vit.grid, classes, vit.mean, vit.std, notes)
+
+    saved = checkpoint.find(path)
+    saved.verify(rank, ranks)
+    prefix = "ema/" if saved.config.train.ema else "model/"
+
+    def fill(stored_as: str, piece: Piece) -> None:
+        saved.fill([piece._replace(name=stored_as)])
+
+    entries = {
+        key.removeprefix(prefix): Entry(stored.shape, partial(fill, key))
+        for key, stored in saved.manifest.tensors.items()
+        if key.startswith(prefix)
+    }
+    return _ours(entries, saved.config.model, saved.manifest.data, saved.manifest.step)
+
+
+def _check_keys(source: Source, config: Config) -> None:
+    """Some differences, such as the number of heads, show in no tensor's shape."""
+    if not (ours := _keys(config.model)):
+        return
+    if wrong := [f"model.{key}={value}" for key, value in source.keys.items() if ours.get(key) != value]:
+        raise UserError(f"train.init={config.train.init} is another network; set {' '.join(wrong)}")
+    guessed = "dim" in source.keys and "heads" not in source.keys and not config.model.heads
+    if guessed and ours["dim"] != USUAL_HEAD_WIDTH * ours["heads"]:
+        raise UserError(f"train.init={config.train.init} does not say how many heads it has; set model.heads")
+
+
+def _resample_positions(source: Source, network: ViT) -> None:
+    if source.grid == network.grid or "pos_embed" not in source.entries:
+        return
+    table_ND = _whole("pos_embed", source.entries["pos_embed"])[0]
+    tokens = len(table_ND) - math.prod(source.grid)
+    map_1DYX = table_ND[tokens:].T.unflatten(1, source.grid)[None]
+    map_1DYX = F.interpolate(map_1DYX, network.grid, mode="bicubic", antialias=True)
+    source.entries["pos_embed"] = _entry(torch.cat([table_ND[:tokens], map_1DYX[0].flatten(1).T])[None])
+    source.notes.append("positions resampled from {}x{} to {}x{}".format(*source.grid, *network.grid))
+
+
+def _upcycle(source: Source, network: Network) -> None:
+    """Where the source has a dense MLP and the network has experts, each expert is a copy of the MLP."""
+
+    def copies(name: str, dense: Entry, piece: Piece) -> None:
+        one = _whole(name, dense).t().flatten()
+        piece.values.view(-1, len(one)).copy_(one)
+
+    for prefix, layer in network.moe_layers().items():
+        for ours, theirs in FROM_DENSE.items():
+            if dense := source.entries.pop(name := f"{prefix}.{theirs}", None):
+                shape = (layer.experts.count, *reversed(dense.shape))
+                source.entries[f"{prefix}.experts.{ours}"] = Entry(shape, partial(copies, name, dense))
+        if layer.shared is not None and f"{prefix}.shared.fc2.weight" not in source.entries:
+            # A new shared expert starts by adding nothing.
+            layer.shared.fc2.weight.zero_()
+
+
+def _is_head(piece: Piece, entry: Entry | None, theirs: int, ours: int) -> bool:
+    """Whether a tensor is missing or unlike the source's only as the classes are."""
+    if entry is None:
+        return not theirs and piece.name.startswith("head.")
+    pairs = set(zip(entry.shape, piece.shape, strict=False))
+    return len(entry.shape) == len(piece.shape) and {(a, b) for a, b in pairs if a != b} == {(theirs, ours)}
+
+
+@torch.no_grad()
+def warm_start(
+    network: Network, config: Config, info: DataInfo, rank: int = 0, ranks: int = 1
+) -> tuple[DataInfo, str]:
+    """Fills the network. Gives `info` with the mean and std that the weights expect, and what was done."""
+    name = str(config.train.init)
+    source = _open(name, info.channels, rank, ranks)
+    _check_keys(source, config)
+    if len(source.mean) != info.channels:
+        raise UserError(
+            f"train.init={name} takes {len(source.mean)} channels, not the data's {info.channels}; give another"
+        )
+    if isinstance(network, ViT):
+        _resample_positions(source, network)
+    _upcycle(source, network)
+
+    optional = tuple(f"{prefix}.{part}." for prefix in network.moe_layers() for part in ("router", "shared"))
+    new = set()
+    for piece in pieces(network, network.state_dict()):
+        entry = source.entries.pop(piece.name, None)
+        if entry and entry.shape == piece.shape:
+            entry.fill(piece)
+        elif piece.name.startswith(optional) and (entry is None or ".router." in piece.name):
+            new.add("routers" if ".router." in piece.name else "shared experts")
+        elif _is_head(piece, entry, source.classes, len(info.classes)):
+            new.add("head")
+        else:
+            raise UserError(
+                f"the model needs {piece.name} as {list(piece.shape)}, but train.init={name} has "
+                f"{list(entry.shape) if entry else 'nothing'}; match its model and moe keys, or give another"
+            )
+    if left := sorted(key for key in source.entries if ".router." not in key):
+        raise UserError(
+            f"train.init={name} has {left[0]}, for which this network has no place; "
+            "match its model and moe keys, or give another"
+        )
+    notes = [f"starting from {name}", *source.notes] + [f"new {' and '.join(sorted(new))}"] * bool(new)
+    return info.model_copy(update={"mean": source.mean, "std": source.std}), "; ".join(notes)

@@ -1,0 +1,67 @@
+"""The commands that take a trained model elsewhere: `export` and `predict`."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from pmoe.errors import UserError
+
+BATCH = 32
+
+
+def add_commands(commands: argparse._SubParsersAction) -> None:
+    export = commands.add_parser("export", help="write a run's weights as model.safetensors and config.json")
+    export.add_argument("folder", metavar="run", type=Path, help="a run folder, or one checkpoint's")
+    export.add_argument("--out", type=Path, required=True, help="a new folder, or an export to replace")
+    export.add_argument("--onnx", action="store_true", help="also write model.onnx, for any batch size")
+    export.set_defaults(run=_export)
+    predict = commands.add_parser("predict", help="classify image files, one line of JSON each")
+    predict.add_argument("folder", metavar="model", type=Path, help="an export, or a run folder")
+    predict.add_argument("images", nargs="+", metavar="image")
+    predict.add_argument("--top", type=int, default=5, help="how many classes to list (default: 5)")
+    predict.set_defaults(run=_predict)
+    for parser in (export, predict):
+        parser.add_argument("--best", action="store_true", help="a run's best checkpoint on validation")
+        parser.add_argument("--trust-code", action="store_true", help="import a network that is not built in")
+
+
+def _export(args: argparse.Namespace) -> None:
+    from pmoe.engine.export import export
+
+    export(args.folder.expanduser(), args.out.expanduser(), args.best, args.onnx, args.trust_code)
+    print(f"exported {args.folder} to {args.out}", file=sys.stderr)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    if args.top < 1:
+        raise UserError(f"--top {args.top} would list no class; give 1 or more")
+    import torch
+
+    from pmoe.data.augment import load_image, normalise
+    from pmoe.engine.export import open_network
+
+    network, description = open_network(args.folder.expanduser(), args.best, args.trust_code)
+    info, device, skipped = description.data, "cuda" if torch.cuda.is_available() else "cpu", 0
+    network.to(device).requires_grad_(False)
+    for start in range(0, len(args.images), BATCH):
+        images = []
+        for path in args.images[start : start + BATCH]:
+            try:
+                images.append((path, load_image(path, info)))
+            except UserError as error:
+                print(f"pmoe: {error}", file=sys.stderr)
+                skipped += 1
+        if not images:
+            continue
+        paths, pixels = zip(*images, strict=True)
+        logits = network(normalise(torch.stack(pixels).to(device), info))
+        shares, labels = logits.softmax(1).topk(min(args.top, len(info.classes)))
+        for path, its_shares, its_labels in zip(paths, shares.tolist(), labels.tolist(), strict=True):
+            top = [
+                {"class": info.classes[label], "probability": round(share, 6)}
+                for label, share in zip(its_labels, its_shares, strict=True)
+            ]
+            print(json.dumps({"image": path, **top[0], "top": top}), flush=True)
+    if skipped:
+        raise UserError(f"skipped {skipped} of the {len(args.images)} files, as said above")
