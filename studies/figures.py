@@ -92,7 +92,7 @@ def _in_turn(labels_B: Tensor) -> list[int]:
 def patches_taken(routing: Routing, classes: Sequence[str]) -> Figure:
     """A row for each image, and a column for each of the most used experts."""
     images, labels_B, key_B4 = routing.sample
-    experts = sorted(routing.use_BE.sum(0).argsort(descending=True)[:SHOWN_EXPERTS].tolist())
+    experts = sorted(routing.gate_BNE.sum((0, 1)).argsort(descending=True)[:SHOWN_EXPERTS].tolist())
     rows, across = _in_turn(labels_B), 1 + len(experts)
     figure, panels = plots.panels(len(rows) * across, across, (1.15, 1.15))
     for place, row in enumerate(rows):

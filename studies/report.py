@@ -77,7 +77,7 @@ def _parts(run: Trained, lines: Sequence[metrics.Metrics], images: int) -> Itera
     classes = run.dataset.info.classes
     trained = observe(run, run.sample("train", images)) if run.dataset.info.key_side else {}
     for layer, routing in observe(run, run.sample("test", images)).items():
-        section, count = f"Routing in {layer}", len(routing.use_BE)
+        section, (count, _, experts) = f"Routing in {layer}", routing.gate_BNE.shape
         note = "Test images. The patches that an expert took are orange, and brighter for a larger gate."
         note += " The blue square is the cell that decides the label." if trained else ""
         yield Part(section, "Patches taken", note, figures.patches_taken(routing, classes))
@@ -87,12 +87,12 @@ def _parts(run: Trained, lines: Sequence[metrics.Metrics], images: int) -> Itera
                 "find it. A class's expert is chosen on training images, and scored on test images."
             )
             yield Part(section, "Key patch", note, _hit_table(trained[layer], routing, classes))
-        unit = "choices" if run.config.moe.router == "top_k" else "router probability"
-        note = f"Each expert's percentage of a class's {unit}, over {count:,} test images."
+        where = "key cells" if trained else "patches"
+        note = f"Each expert's percentage of the gate weight on a class's {where}, in {count:,} test images."
         yield Part(section, "Class by expert", note, figures.class_by_expert(routing, classes))
         if lines:
             note = "On the training batches. A share that falls to zero is an expert that is not used."
-            yield Part(section, "Expert use", note, figures.expert_use(lines, layer, routing.use_BE.shape[1]))
+            yield Part(section, "Expert use", note, figures.expert_use(lines, layer, experts))
 
 
 def _table(rows: Sequence[Row]) -> str:

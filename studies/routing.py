@@ -23,13 +23,17 @@ class Routing(NamedTuple):
     gate_BNE: Tensor
     score_BNE: Tensor
     """What each expert ranks the patches by."""
-    use_BE: Tensor
-    """Each expert's share of an image's choices where patches choose, else of the probability."""
 
     def by_class(self, classes: int) -> Tensor:
-        """`[K, E]`: the mean use over each class's images, and NaN for a class with none."""
-        sum_KE = torch.zeros(classes, self.use_BE.shape[1]).index_add(0, self.sample.labels_B, self.use_BE)
-        return sum_KE / self.sample.labels_B.bincount(minlength=classes)[:, None]
+        """`[K, E]`: each expert's share of a class's gate weight, and NaN for a class with none.
+
+        Where the key cell is known only it counts, as the other cells are alike in all classes.
+        """
+        gate_BNE = self.gate_BNE
+        if self.sample.key_B4 is not None:
+            gate_BNE = gate_BNE * self.key_patches()[..., None]
+        sum_KE = torch.zeros(classes, gate_BNE.shape[2]).index_add(0, self.sample.labels_B, gate_BNE.sum(1))
+        return sum_KE / sum_KE.sum(1, keepdim=True)
 
     def key_patches(self) -> Tensor:
         """`[B, N]`: the patches that meet each image's key cell."""
@@ -63,19 +67,18 @@ def _grid(patches: int, height: int, width: int) -> tuple[int, int]:
     return best, patches // best
 
 
-def _seen(router: Router, x_BND: Tensor, stats: RouterStats) -> tuple[Tensor, Tensor, Tensor]:
-    gate_BNE, score_BNE = gates(stats), stats.probability_BNE
-    use_BE = (score_BNE if stats.asked_E is None else (gate_BNE > 0).float()).sum(1)
+def _seen(router: Router, x_BND: Tensor, stats: RouterStats) -> tuple[Tensor, Tensor]:
+    score_BNE = stats.probability_BNE
     if router.config.router == "expert_choice" and router.config.gate not in (None, "experts"):
         score_BNE = router.logits(x_BND if router.norm is None else router.norm(x_BND), None)
-    return gate_BNE.cpu(), score_BNE.cpu(), (use_BE / use_BE.sum(1, keepdim=True)).cpu()
+    return gates(stats).cpu(), score_BNE.cpu()
 
 
 @torch.no_grad()
 def observe(run: Trained, sample: Sample) -> dict[str, Routing]:
     """Each MoE layer's routing, by the layer's name."""
     layers = run.network.moe_layers()
-    seen: dict[Router, list[tuple[Tensor, Tensor, Tensor]]] = {layer.router: [] for layer in layers.values()}
+    seen: dict[Router, list[tuple[Tensor, Tensor]]] = {layer.router: [] for layer in layers.values()}
     hooks = [
         router.register_forward_hook(lambda own, args, out: seen[own].append(_seen(own, args[0], out[1])))
         for router in seen
@@ -86,9 +89,9 @@ def observe(run: Trained, sample: Sample) -> dict[str, Routing]:
         hook.remove()
     result, skip = {}, int(run.config.model.pool == "token")
     for name, layer in layers.items():
-        gate_BNE, score_BNE, use_BE = map(torch.cat, zip(*seen[layer.router], strict=True))
+        gate_BNE, score_BNE = map(torch.cat, zip(*seen[layer.router], strict=True))
         grid = _grid(gate_BNE.shape[1] - skip, *sample.images.shape[2:])
-        result[name] = Routing(sample, grid, gate_BNE[:, skip:], score_BNE[:, skip:], use_BE)
+        result[name] = Routing(sample, grid, gate_BNE[:, skip:], score_BNE[:, skip:])
     return result
 
 

@@ -42,7 +42,7 @@ def test_hit_rates_equal_a_count_by_hand(collage):
 
 def test_a_key_cell_covers_the_patches_that_it_meets():
     sample = Sample(torch.zeros(1, 1, 32, 32), torch.zeros(1), torch.tensor([[0, 16, 16, 32]]))
-    covered = {grid: Routing(sample, grid, None, None, None).key_patches().int() for grid in [(2, 4), (3, 3)]}
+    covered = {grid: Routing(sample, grid, None, None).key_patches().int() for grid in [(2, 4), (3, 3)]}
     assert covered[2, 4].tolist() == [[0, 0, 1, 1, 0, 0, 0, 0]]
     assert covered[3, 3].tolist() == [[0, 1, 1, 0, 1, 1, 0, 0, 0]]
 
@@ -56,12 +56,17 @@ def test_the_overlay_lights_the_patches_that_the_expert_took(collage):
     assert tinted.sum() == 2
 
 
-def test_a_class_token_is_no_patch_and_a_classs_shares_sum_to_one(runs):
+def test_a_class_token_is_no_patch_and_a_class_shares_out_its_gates(runs):
     run = Trained(runs / "vit", CPU)
     (routing,) = observe(run, run.sample("test", 40)).values()
     assert (routing.grid, routing.gate_BNE.shape) == ((4, 4), (40, 16, 4))
-    assert torch.allclose(routing.by_class(10).sum(1), torch.ones(10))
-    assert torch.allclose(routing.by_class(10)[3], routing.use_BE[routing.sample.labels_B == 3].mean(0))
+    threes = routing.gate_BNE[routing.sample.labels_B == 3]
+    assert torch.allclose(routing.by_class(10)[3], threes.sum((0, 1)) / threes.sum())
+
+
+def test_each_class_of_collages_goes_to_its_own_expert(collage):
+    shares = collage[2].by_class(2)
+    assert min(shares[0, 1], shares[1, 0]) > 0.95
 
 
 def test_the_page_stands_alone_and_tensorboard_has_its_figures(runs, tmp_path):
