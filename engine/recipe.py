@@ -137,6 +137,9 @@ def make_config(*layers: Keys) -> Config:
     for key, value in merge(*layers).items():
         if key not in FIELDS and not key.startswith("model.options."):
             raise UserError(f"unknown key {key}; {_suggestion(key)}")
+        # pydantic would take `yes` for the number 1.
+        if isinstance(value, bool) and key in FIELDS and FIELDS[key].annotation not in (bool, bool | None):
+            raise UserError(f"{key}={str(value).lower()}: it is not a switch; give it a value")
         *sections, name = key.split(".", 2)
         branch = tree
         for section in sections:

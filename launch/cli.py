@@ -6,9 +6,16 @@ import sys
 from collections.abc import Sequence
 
 from pmoe.engine.watch import guarded, without_credentials
-from pmoe.launch import data_commands, discovery, export_commands, study_commands, train_commands
+from pmoe.launch import (
+    data_commands,
+    discovery,
+    export_commands,
+    scale_command,
+    study_commands,
+    train_commands,
+)
 
-COMMANDS = (train_commands, data_commands, export_commands, study_commands)
+COMMANDS = (train_commands, data_commands, export_commands, study_commands, scale_command)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

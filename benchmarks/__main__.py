@@ -1,0 +1,34 @@
+import argparse
+import importlib
+import json
+from pathlib import Path
+
+from pmoe.engine.config import ParallelConfig
+from pmoe.engine.world import join
+
+SUITES = ("layer", "shapes", "link", "wrn", "vit", "heads", "weak", "projection", "data", "save")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Time pmoe beside its peers.")
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows here too")
+    parser.add_argument("--threads", type=int, default=1, help="CPU threads a rank, for both sides")
+    args = parser.parse_args()
+    # This also applies pmoe's allocator and matmul settings, so the peers get them too.
+    world = join(ParallelConfig(threads=args.threads))
+    rows = []
+    for row in importlib.import_module(f"benchmarks.{args.suite}").run(world.device):
+        rows.append(row)
+        if world.rank == 0:
+            figures = [
+                f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in row.items() if k != "case"
+            ]
+            speedup = f"{row['peer_ms'] / row['ours_ms']:.2f}x"
+            print(f"{row['case']}: {speedup}  {'  '.join(figures)}", flush=True)
+    if args.json and world.rank == 0:
+        args.json.write_text(json.dumps(rows, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""The MoE layer beside `deepspeed.moe.layer.MoE`, forward and backward, with the same number of slots."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from deepspeed.moe.layer import MoE as DeepSpeedMoE
+from torch import Tensor, nn
+
+from benchmarks.timing import Row, interleaved
+from benchmarks.work import Work, joined, passes, usual_precision
+from pmoe.engine.adapter import start_deepspeed
+from pmoe.engine.exchange import AllToAll
+from pmoe.models.config import Losses, MoEConfig
+from pmoe.models.experts.mlp import Mlp, MlpExperts
+from pmoe.models.layer import MoE
+from pmoe.models.precision import for_matmul
+from pmoe.models.ranks import Ranks
+
+Forward = Callable[[Tensor], tuple[Tensor, Any]]
+
+
+class Case(NamedTuple):
+    experts: int
+    hidden: int
+    slots: int
+    """For each patch."""
+    images: int = 64
+    """On each rank."""
+    patches: int = 64
+    width: int = 192
+
+    def input(self, device: torch.device) -> Tensor:
+        return torch.randn(self.images, self.patches, self.width, device=device)
+
+
+CASES = {"coarse": Case(8, 768, 2), "fine": Case(64, 96, 8)}
+
+
+def our_layer(case: Case, top_k: bool, compiled: bool = False) -> tuple[nn.Module, Forward]:
+    """Top-k is set up as DeepSpeed's is: no noise, capacity factor 1, and the switch loss."""
+    world = joined()
+    config = MoEConfig(experts=case.experts, capacity_factor=case.slots)
+    if top_k:
+        config = MoEConfig(
+            router="top_k",
+            experts=case.experts,
+            k=case.slots,
+            capacity_factor=1,
+            group=min(8, case.images),
+            noise=0,
+            losses=Losses(importance=0, load=0, switch=0.01),
+        )
+    ranks = Ranks(AllToAll.over(world.groups(world.size)[0]))
+    layer = MoE(config, MlpExperts(case.experts, case.width, case.hidden, ranks=ranks), case.patches)
+
+    def forward(x: Tensor) -> tuple[Tensor, Tensor]:
+        y, stats = layer(x)
+        return y, stats.loss
+
+    return layer.to(world.device), torch.compile(forward, dynamic=False) if compiled else forward
+
+
+def deepspeed_moe(case: Case) -> DeepSpeedMoE:
+    """With its fastest settings: no random token selection, and no sampling of the second expert."""
+    start_deepspeed()
+    return DeepSpeedMoE(
+        case.width,
+        Mlp(case.width, case.hidden, case.width),
+        case.experts,
+        ep_size=joined().size,
+        k=case.slots,
+        min_capacity=1,
+        use_rts=False,
+        top2_2nd_expert_sampling=False,
+    )
+
+
+def peer_layer(case: Case, compiled: bool = False) -> tuple[nn.Module, Forward]:
+    layer = deepspeed_moe(case).to(joined().device)
+    layer.set_deepspeed_parallelism()
+    run = torch.compile(layer, dynamic=False) if compiled else layer
+    return layer, lambda x: run(x)[:2]
+
+
+def matmuls(case: Case, device: torch.device) -> Work:
+    """The experts' six matmuls, and nothing else."""
+    slots = case.images * case.patches * case.slots // case.experts
+    shapes = [(slots, case.width), (slots, case.hidden), (case.width, case.hidden), (case.hidden, case.width)]
+    with usual_precision(device):
+        x, h, w1, w2 = (for_matmul(torch.randn(case.experts, *shape, device=device)) for shape in shapes)
+    pairs = [(x, w1), (h, w2), (x, w2.mT), (h.mT, x), (h, w1.mT), (x.mT, h)]
+
+    def work() -> None:
+        for left, right in pairs:
+            torch.bmm(left, right)
+
+    return work
+
+
+def contenders(case: Case, device: torch.device, compiled: bool = False) -> dict[str, Work]:
+    layers = {"ours": our_layer(case, False), "ours_top_k": our_layer(case, True), "peer": peer_layer(case)}
+    if compiled:
+        layers |= {"ours_compiled": our_layer(case, False, True), "peer_compiled": peer_layer(case, True)}
+    x = case.input(device)
+    return {name: passes(layer, x, forward) for name, (layer, forward) in layers.items()}
+
+
+def saved_mb(layer: nn.Module, forward: Forward, x: Tensor) -> float:
+    """What forward keeps for backward, the weights aside, with each buffer counted once."""
+    kept = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), usual_precision(x.device):
+        outputs = forward(x.requires_grad_())
+    weights = {p.untyped_storage().data_ptr() for p in layer.parameters()}
+    del outputs
+    return sum(size for address, size in kept.items() if address not in weights) / 1e6
+
+
+def on_stock_matmul(work: Work) -> Work:
+    """Without pmoe's choice of matmul library, as DeepSpeed's users have it."""
+
+    def stock() -> None:
+        matmul = torch.backends.mkldnn.matmul
+        ours, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+        work()
+        matmul.fp32_precision = ours
+
+    return stock
+
+
+def run(device: torch.device) -> Iterator[Row]:
+    for name, case in CASES.items():
+        works = contenders(case, device, compiled=True) | {"floor": matmuls(case, device)}
+        if device.type == "cpu":
+            works["peer_stock"] = on_stock_matmul(works["peer"])
+        times = interleaved(works, device, seconds=8)
+        yield {
+            "case": name,
+            **times,
+            "ours_saved_mb": saved_mb(*our_layer(case, False), case.input(device)),
+            "peer_saved_mb": saved_mb(*peer_layer(case), case.input(device)),
+        }

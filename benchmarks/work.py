@@ -1,0 +1,69 @@
+"""The pieces of work that the suites time: a layer's two passes, and a whole training step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pmoe.data.dataset import Dataset
+from pmoe.data.info import DataInfo
+from pmoe.data.splits import Held, Rows
+from pmoe.engine.config import Config, ParallelConfig
+from pmoe.engine.loop import with_precision
+from pmoe.engine.trainer import Trainer
+from pmoe.engine.world import World, join
+
+Work = Callable[[], object]
+
+
+def joined() -> World:
+    return join(ParallelConfig(threads=torch.get_num_threads()))
+
+
+def usual_precision(device: torch.device) -> torch.autocast:
+    """As `pmoe train` runs by default: bf16 on a GPU, fp32 on CPU."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+
+
+def passes(module: nn.Module, x: Tensor, forward: Callable[[Tensor], tuple[Tensor, Any]]) -> Work:
+    """Forward and backward, to the input and all weights. `forward` gives the output and a loss or None."""
+    x = x.detach().requires_grad_()
+
+    def work() -> None:
+        module.zero_grad()
+        x.grad = None
+        with usual_precision(x.device):
+            y, loss = forward(x)
+        if loss is None or not loss.requires_grad:
+            y.backward(x.detach().to(y.dtype))
+        else:
+            torch.autograd.backward([y, loss], [x.detach().to(y.dtype), None])
+
+    return work
+
+
+def random_images(config: Config, side: int, classes: int = 10) -> Dataset:
+    """One batch of noise, in memory, so that a step's time is not the loader's."""
+    rng, count = np.random.default_rng(0), config.train.batch_size
+    rows = Rows(
+        rng.integers(256, size=(count, 3, side, side), dtype=np.uint8), rng.integers(classes, size=count)
+    )
+    info = DataInfo(
+        channels=3,
+        height=side,
+        width=side,
+        classes=list(map(str, range(classes))),
+        mean=[0.5] * 3,
+        std=[0.3] * 3,
+    )
+    return Dataset(config.data, 0, info, {"train": Held(rows)}, "")
+
+
+def training_step(config: Config, dataset: Dataset) -> Work:
+    """A step of `pmoe train`: fetching, augmentation, both passes, reduction, the checks and the update."""
+    world = joined()
+    trainer = Trainer(with_precision(config, world), dataset, world)
+    batches = dataset.train_batches(config.train.batch_size, trainer.rows, 0)
+    return lambda: trainer.step(next(batches))

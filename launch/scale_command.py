@@ -1,0 +1,134 @@
+"""`pmoe scale`: measure the points that fit here, write job scripts for the rest, and merge all results."""
+
+import argparse
+import math
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pmoe.errors import UserError
+from pmoe.launch.ranks import start_ranks
+
+if TYPE_CHECKING:
+    from pmoe.engine.config import Config
+    from pmoe.studies.scaling import Point
+    from pmoe.studies.tables import Row
+
+MAX_COUNT = 65536
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) <= MAX_COUNT:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_COUNT}")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return sorted(set(map(_count, text.split(","))))
+
+
+def _speed(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return float(text)
+
+
+def add_commands(commands: argparse._SubParsersAction) -> None:
+    scale = commands.add_parser("scale", help="strong and weak scaling, beside the dense twin")
+    scale.set_defaults(run=_scale)
+    add = scale.add_argument
+    add("recipe", help="a YAML file, or the name of a shipped recipe")
+    add("overrides", nargs="*", metavar="key=value", default=[])
+    add("--out", type=Path, required=True, help="a folder; points already measured there are kept")
+    add("--ranks", type=_counts, required=True, help="numbers of ranks, such as 1,2,4")
+    add("--expert-ranks", type=_counts, help="sizes of an expert group; default: the most inside a node")
+    add("--experts", type=_counts, help="numbers of experts; default: the recipe's")
+    add("--steps", type=_count, default=10, help="timed steps for each point")
+    add("--node-ranks", type=_count, help="ranks on each node; default: this one's GPUs, or else cores")
+    add("--link-gbit", type=_speed, default=400, help="for the projection: a rank's speed to other nodes")
+    add("--node-gbit", type=_speed, default=3600, help="the same inside a node")
+    add("--tflops", type=_speed, help="for the projection: what a rank sustains; default: as measured")
+    add("--measure", action="store_true", help="under a launcher: only measure the points of its size")
+
+
+def _scale(args: argparse.Namespace) -> None:
+    from pmoe.engine.meeting import world_size
+    from pmoe.engine.recipe import load_recipe
+    from pmoe.studies import scaling
+
+    config, out = load_recipe(args.recipe, args.overrides), args.out.expanduser()
+    local = 0 if args.measure and args.node_ranks else _local_ranks(config)
+    node_ranks = args.node_ranks or local
+    points = scaling.plan(config, args.ranks, args.expert_ranks, args.experts, node_ranks)
+    if args.measure or world_size() > 1:
+        from pmoe.engine.world import join
+        from pmoe.studies.scaling_run import measure_pending
+
+        measure_pending(points, out, join(points[0].config.parallel), args.steps)
+        return
+
+    if not (out / "points").is_dir() and out.is_dir() and any(out.iterdir()):
+        raise UserError(f"--out {out} holds files but is not a scaling study; choose a new or empty folder")
+    (out / "points").mkdir(parents=True, exist_ok=True)
+    argv = [*args.argv, "--node-ranks", str(node_ranks), "--measure"]
+    for ranks in args.ranks:
+        if not scaling.pending(points, out, ranks):
+            continue
+        if ranks > min(node_ranks, local):
+            print(
+                f"{ranks} ranks: sbatch {_write_job(out, ranks, node_ranks, config, argv)}, then run this again"
+            )
+        elif status := start_ranks(ranks, argv):
+            sys.exit(status)
+    if rows := scaling.table(points, out):
+        _write_results(args, out, rows, points, node_ranks)
+
+
+def _local_ranks(config: "Config") -> int:
+    import torch
+
+    from pmoe.engine.hardware import pick_device
+
+    if pick_device(config.parallel.device).type == "cuda":
+        return torch.cuda.device_count()
+    return max(1, len(os.sched_getaffinity(0)) // (config.parallel.threads or 1))
+
+
+def _write_job(out: Path, ranks: int, node_ranks: int, config: "Config", argv: Sequence[str]) -> Path:
+    from pmoe.engine.watch import without_credentials
+
+    each = min(ranks, node_ranks)
+    gpus = f"#SBATCH --gpus-per-node={each}\n" * (config.parallel.device != "cpu")
+    path = out / f"{ranks}-ranks.sbatch"
+    path.write_text(
+        "#!/bin/bash\n"
+        "# Any launcher will do in place of srun. The output folder must be shared by the nodes.\n"
+        f"#SBATCH --job-name=pmoe-scale\n#SBATCH --time=00:30:00\n#SBATCH --nodes={math.ceil(ranks / each)}\n"
+        f"#SBATCH --ntasks={ranks}\n#SBATCH --ntasks-per-node={each}\n{gpus}"
+        f"cd {shlex.quote(str(Path.cwd()))} || exit\n"
+        f"srun pmoe {shlex.join(map(without_credentials, argv))}\n",
+        "utf-8",
+    )
+    return path
+
+
+def _write_results(
+    args: argparse.Namespace, out: Path, rows: list["Row"], points: list["Point"], node_ranks: int
+) -> None:
+    from pmoe.studies import projection, scaling_plots
+    from pmoe.studies.tables import as_text, write_csv
+
+    cluster = projection.Cluster(args.tflops or 0, node_ranks, args.node_gbit, args.link_gbit)
+    projected = projection.of_study(points, out, cluster)
+    write_csv(out / "scaling.csv", rows)
+    write_csv(out / "projection.csv", projected)
+    (out / "scaling.png").write_bytes(scaling_plots.measured(rows))
+    (out / "phases.png").write_bytes(scaling_plots.by_phase(rows))
+    if projected:
+        (out / "projection.png").write_bytes(scaling_plots.projected(projected))
+    (out / "scaling.txt").write_text(as_text(rows) + "\n")
+    print(as_text(rows))
+    print(f"\nTables, plots, and a projection (not a measurement) to 1,024 ranks are in {out}")

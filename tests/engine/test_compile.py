@@ -1,0 +1,52 @@
+"""Both networks compile whole, alone and with sharded experts, and compute what they do eagerly."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from pmoe.engine.exchange import make_ranks
+from pmoe.models.network import Shape, build
+from pmoe.models.step import Step
+from tests.engine.test_parity import NETWORKS, ROUTERS, assert_plain_steps, config_of, trajectory
+from tests.ranks import run_ranks
+
+TRACED = NETWORKS | {name: ROUTERS[name] for name in ("v-moe", "soft", "patches sent once", "bias")}
+
+
+def traced_whole(world):
+    """Through Dynamo and AOTAutograd, where a graph could break, without the cost of generating code."""
+    for name, line in TRACED.items():
+        config = config_of(line)
+        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_ranks(config, world))
+        images = torch.randn(4, 1, 32, 32, generator=torch.Generator().manual_seed(world.rank))
+        step = Step(torch.arange(4), torch.tensor(3.0), torch.tensor(0.5))
+        results = []
+        torch.compiler.reset()
+        for run in (network.run, torch.compile(network.run, fullgraph=True, backend="aot_eager")):
+            logits, stats = run(images, step)
+            loss = logits.square().mean() + sum(layer.loss for layer in stats)
+            results.append((logits, torch.autograd.grad(loss, list(network.parameters()))))
+        torch.testing.assert_close(
+            *results, rtol=1e-4, atol=1e-5, msg=lambda text, name=name: f"{name}: {text}"
+        )
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_networks_trace_with_no_graph_break(ranks):
+    run_ranks(ranks, traced_whole)
+
+
+def compiled_training(world, line):
+    path = trajectory(world, config_of(line, "train.compile=true"))
+    return path, counters["stats"]["unique_graphs"], dict(counters["graph_break"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [NETWORKS["wrn"], f"{ROUTERS['patches sent once']} model.depth=1 moe.blocks=[0] parallel.zero=2"],
+    ids=["wrn", "vit"],
+)
+def test_inductor_trains_sharded_experts_with_one_graph_for_all_steps(line):
+    path, graphs, breaks = run_ranks(2, compiled_training, line)[0]
+    assert (graphs, breaks) == (1, {})
+    assert_plain_steps(config_of(line), path, tolerance=1e-4)

@@ -1,0 +1,130 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pmoe.engine.layout import batch_rows, expert_ranks
+from pmoe.engine.recipe import SHIPPED, keys_of, load_recipe, make_config
+from pmoe.engine.schedule import Schedule
+from pmoe.errors import UserError
+
+CLEAN = "train:\n  epochs: 10\noptim:\n  lr: 0.0003\nrun:\n  dir: runs/é\n"
+
+
+def load(tmp_path, content):
+    path = tmp_path / "my recipe.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_recipe(str(path))
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED.glob("*.yaml")))
+def test_shipped_recipes_load_and_survive_being_saved(name):
+    config = load_recipe(name)
+    assert config.run.dir == f"runs/{name}"
+    assert make_config(keys_of(config)) == config
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("0.0003", "3e-4"),
+        CLEAN.replace("10", "010"),
+        CLEAN.replace("\n", "\n\n") + "log:\n",
+        "train.epochs: 10\noptim: {lr: '3e-4'}\nrun.dir: runs/é",
+    ],
+)
+def test_a_recipe_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
+    assert load(tmp_path, content) == load(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("  ", "\t"), "line 2.*spaces, not tabs"),
+        (CLEAN + "optim:\n  clip: 1\n", "optim is given twice.*line 7"),
+        (CLEAN + "optim.lr: 1\n", "optim.lr is given twice"),
+        (CLEAN.replace("optim", "Optim"), "unknown key Optim.lr; did you mean optim.lr"),
+        (CLEAN.replace("0.0003", "0,3"), "optim.lr=0,3"),
+        (CLEAN.replace("10", "yes"), "train.epochs"),
+        (CLEAN.encode("latin-1"), "cannot read"),
+        (CLEAN + "base: my recipe.yaml", "its own base"),
+        ("train: !!python/object/apply:os.getpid []", "cannot read"),
+        ("", "must hold keys"),
+        ("#" * 2**21, "limit of 1 MiB"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_a_faulty_recipe_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("moe.expert=4", "unknown key moe.expert; did you mean moe.experts"),
+        ("lr=1", "did you mean optim.lr"),
+        ("optim.lr", "write key=value"),
+        ("optim.lr=-1", "optim.lr=-1: it should be greater"),
+        ("optim.lr=.nan", "optim.lr=nan"),
+        ("optim=3", "optim is a section"),
+        ("parallel.zero=3", "use 0, 1 or 2"),
+        ("moe.router=hash", "use expert_choice, top_k"),
+        ("model.width=2", "model.width has no effect on model.kind=vit"),
+    ],
+)
+def test_a_faulty_override_names_its_key_and_the_remedy(override, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe("tiny-vit", [override])
+
+
+def test_an_override_of_the_length_wins_in_either_unit_and_text_stays_text():
+    config = load_recipe("tiny-vit", ["train.epochs=2", "run.dir=007 # no: 1e3"])
+    assert (config.train.epochs, config.train.steps, config.run.dir) == (2, None, "007 # no: 1e3")
+    assert load_recipe("demo", ["train.steps=5"]).train.epochs is None
+
+
+def test_a_mistake_is_reported_before_torch_is_imported():
+    code = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None; import pmoe.launch.cli as c; c.main()"
+    result = subprocess.run(
+        [sys.executable, "-c", code, "train", "demo", "optim.rl=1"], capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert result.stderr == "pmoe: unknown key optim.rl; did you mean optim.lr or optim.clip?\n"
+
+
+def test_expert_groups_stay_inside_a_node_and_impossible_layouts_list_possible_ones():
+    assert expert_ranks(load_recipe("tiny-vit", ["moe.experts=8"]), 16, 4) == 4
+    assert expert_ranks(load_recipe("tiny-vit", ["moe.experts=6"]), 4, 4) == 2
+    with pytest.raises(UserError, match=r"moe.experts=4 cannot be split .*=3; use 1, 2 or 4"):
+        expert_ranks(load_recipe("tiny-vit", ["parallel.expert_ranks=3"]), 4, 4)
+    with pytest.raises(UserError, match=r"train.batch_size=32 .* 3 ranks.* 30 or 33"):
+        batch_rows(load_recipe("tiny-vit"), 0, 3)
+
+
+@given(st.integers(1, 5), st.integers(1, 4), st.integers(1, 4))
+def test_ranks_share_each_micro_batch_in_order(ranks, accumulate, each):
+    size = ranks * accumulate * each
+    config = load_recipe("tiny-vit", [f"train.batch_size={size}", f"train.accumulate={accumulate}"])
+    rows = [batch_rows(config, rank, ranks) for rank in range(ranks)]
+    in_order = [row for m in range(accumulate) for mine in rows for row in mine[m * each : (m + 1) * each]]
+    assert in_order == list(range(size))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
+        ("step", [0.5, 1, 1, 0.1, 0.1, 0.01]),
+    ],
+)
+def test_the_rate_warms_up_and_follows_its_schedule(name, expected):
+    keys = ["train.epochs=2", "optim.lr=1", "optim.warmup_steps=2", "optim.milestones=[0.5,0.8]"]
+    schedule = Schedule(load_recipe("tiny-vit", [*keys, f"optim.schedule={name}"]), train_images=100)
+    assert [schedule.rate(step) for step in range(schedule.steps)] == pytest.approx(expected, abs=1e-6)

@@ -1,0 +1,81 @@
+import csv
+import shlex
+import time
+
+import pytest
+import torch
+from torch.profiler import record_function
+
+from pmoe.engine import phases
+from pmoe.engine.flops import Costs
+from pmoe.engine.recipe import load_recipe
+from pmoe.errors import UserError
+from pmoe.launch import cli, scale_command
+from pmoe.studies import scaling
+from pmoe.studies.projection import Cluster, project
+from tests.ranks import run_ranks
+
+
+def command(world, argv):
+    args = cli.parse(argv)
+    args.run(args)
+
+
+def test_a_study_measures_local_points_and_merges_those_of_its_job_scripts(tmp_path, monkeypatch):
+    def start_ranks(ranks, argv):
+        started.append(ranks)
+        run_ranks(ranks, command, argv)
+
+    def rows(name):
+        return list(csv.DictReader((out / name).read_text().splitlines()))
+
+    started, out = [], tmp_path / "a study; $HOME"
+    monkeypatch.setattr(scale_command, "start_ranks", start_ranks)
+    argv = ["scale", "tiny-vit", "--ranks", "1,2", "--expert-ranks", "2", "--node-ranks", "1", "--steps", "2"]
+    argv += ["--out", str(out)]
+    command(None, argv)
+    assert {row["ranks"] for row in rows("scaling.csv")} == {"1"}
+
+    launch = shlex.split((out / "2-ranks.sbatch").read_text().splitlines()[-1])
+    assert launch[:2] == ["srun", "pmoe"]
+    run_ranks(2, command, launch[2:])
+    command(None, argv)
+    assert started == [1]
+    table = {(row["mode"], row["series"], row["ranks"]): row for row in rows("scaling.csv")}
+    assert len(table) == 8
+    one, two = (table["weak", "4 experts over 2", ranks] for ranks in "12")
+    assert (one["batch"], two["batch"], table["strong", "dense", "2"]["batch"]) == ("32", "64", "32")
+    assert float(two["efficiency"]) == pytest.approx(float(one["step_ms"]) / float(two["step_ms"]))
+    # 32 images of 16 patches of 32 floats, four times.
+    assert (float(one["all_to_all_mb"]), float(two["all_to_all_mb"])) == (0, 4 * 32 * 16 * 32 * 4 / 1e6)
+    assert all(float(two[f"{phase}_ms"]) > 0 for phase in phases.PHASES)
+    assert float(table["weak", "dense", "2"]["experts_ms"]) == 0
+    assert [row["ranks"] for row in rows("projection.csv")][-1] == "1024"
+    for name in ("scaling", "phases", "projection"):
+        assert (out / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_impossible_point_is_refused_before_any_is_run():
+    with pytest.raises(UserError, match=r"train\.batch_size=32 cannot be split over 3 ranks"):
+        scaling.plan(load_recipe("tiny-vit"), [1, 3], None, None, 4)
+
+
+def test_backward_time_goes_to_the_phase_of_its_forward():
+    class SlowBackward(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: time.sleep(0.05) or grad)
+
+    device, x = torch.device("cpu"), torch.ones(3, requires_grad=True)
+    with phases.profiler(device) as profile:
+        with record_function("pmoe.routing"):
+            y = SlowBackward.apply(x * 2)
+        (y * 3).sum().backward()
+    assert phases.milliseconds(profile, device)["routing"] >= 50
+
+
+def test_the_projection_adds_computing_and_each_kind_of_traffic_on_its_own_link():
+    costs = Costs(flops=10**12, exchange_bytes=7 * 10**8, dense_bytes=10**8, expert_bytes=10**7)
+    row = project(costs, 10, ranks=16, expert_ranks=8, cluster=Cluster(100, 4, node_gbit=800, link_gbit=80))
+    # Four of the seven peers are on another node, at 10 GB/s.
+    expected = {"compute_ms": 10, "all_to_all_ms": 40, "gradient_reduction_ms": 18.75 + 1, "step_ms": 69.75}
+    assert {key: row[key] for key in expected} == pytest.approx(expected)
