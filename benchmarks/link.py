@@ -19,10 +19,11 @@ from pmoe.engine.collectives import Transfer, register, traffic
 
 
 def _with_our_transport(peer: Work) -> Work:
-    """Posting receives first gains on gloo alone. This peer has that gain too; the rest carries over to NCCL."""
-    all_to_all = lambda group, x: (
-        Transfer.start(x.reshape(group.size(), -1), register(group)).wait().view_as(x)
-    )  # noqa: E731
+    """Posting receives first gains on gloo alone. Against a peer that does so too, the rest shows."""
+
+    def all_to_all(group: torch.distributed.ProcessGroup, x: torch.Tensor) -> torch.Tensor:
+        return Transfer.start(x.reshape(group.size(), -1), register(group)).wait().view_as(x)
+
     return patch.object(sharded_moe._AllToAll, "apply", all_to_all)(peer)
 
 

@@ -10,12 +10,13 @@ from pmoe.launch import (
     data_commands,
     discovery,
     export_commands,
+    keys_command,
     scale_command,
     study_commands,
     train_commands,
 )
 
-COMMANDS = (train_commands, data_commands, export_commands, study_commands, scale_command)
+COMMANDS = (train_commands, data_commands, export_commands, study_commands, scale_command, keys_command)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -78,9 +78,8 @@ def _scale(args: argparse.Namespace) -> None:
         if not scaling.pending(points, out, ranks):
             continue
         if ranks > min(node_ranks, local):
-            print(
-                f"{ranks} ranks: sbatch {_write_job(out, ranks, node_ranks, config, argv)}, then run this again"
-            )
+            job = _write_job(out, ranks, node_ranks, config, argv)
+            print(f"for {ranks} ranks: sbatch {shlex.quote(str(job))}, then run this command again")
         elif status := start_ranks(ranks, argv):
             sys.exit(status)
     if rows := scaling.table(points, out):

@@ -2,7 +2,7 @@
 
 The authors run each expert on a full map that is zero outside its patches. This is the same function
 from the patches alone: the zeros count in the statistics, and come out of BatchNorm and ReLU as one
-constant, whose conv is the same for every image. Each routed pixel adds its difference from that.
+constant, whose product with each tap is computed once. That background fills in wherever no routed pixel does.
 
 E experts, L of them on this rank, G routing groups, S patches a group, C slots an expert and group,
 P pixels a patch, M = G x C x P, K kernel taps, I input channels, O output channels an expert,
@@ -62,25 +62,34 @@ class ConvExperts(Experts):
 
     def forward(self, patches: int, x_LGCD: Tensor, index_LGC: Tensor) -> Tensor:
         local, groups, _ = index_LGC.shape
-        group, area = patches // self.patches, self.size[0] * self.size[1]
+        group, area, taps = patches // self.patches, self.size[0] * self.size[1], self.kernel**2
         # One more pixel, of zeros, stands for all that were not routed.
         x_LMI = F.pad(x_LGCD.reshape(local, -1, self.channels).to(self.weight.dtype), (0, 0, 0, 1))
         scale_L1I, shift_L1I = self._normaliser(x_LMI, groups * group * area)
-        routed_M1 = torch.arange(x_LMI.shape[1], device=x_LMI.device)[:, None] < x_LMI.shape[1] - 1
-        active_LMI = (x_LMI * scale_L1I).add_(shift_L1I).relu_()
-        lift_LMI = torch.addcmul(active_LMI, -routed_M1.to(x_LMI.dtype), shift_L1I.relu())
+        y_LMW = torch.bmm((x_LMI * scale_L1I).add_(shift_L1I).relu_(), self.weight.flatten(2))
 
+        # Each product goes to a row of the stacked maps; the background's go to rows after those.
+        target_AK = self._targets(index_LGC.device)
+        row_LMK = self._rows(index_LGC, group, target_AK)
+        map_rows = local * groups * group * (area + 1)
+        own_L1K = torch.arange(map_rows, map_rows + local * taps, device=row_LMK.device).view(local, 1, taps)
+        rows = Rows.of(torch.cat([row_LMK, own_L1K], 1).flatten(), map_rows + local * taps)
         outputs = self.bias.shape[1]
-        target_AK, inside_AK = self._targets(x_LMI.device)
-        rows = self._rows(index_LGC, group, target_AK, inside_AK)
-        y = rows.collect(torch.bmm(lift_LMI, self.weight.flatten(2)).view(-1, outputs))
-        y, _, tap_LKO = y.split([local * groups * group * area, 1, local * self.kernel**2])
+        y, tap_LKO = rows.collect(y_LMW.view(-1, outputs)).split([map_rows, local * taps])
 
-        # A tap reaches a pixel from inside the map just when the mirrored tap stays inside.
-        base_LAO = (
-            inside_AK.flip(1).to(y.dtype) @ tap_LKO.view(local, -1, outputs) + for_matmul(self.bias)[:, None]
+        # The background fills the taps that land on the map and that no routed pixel has filled.
+        filled = y.new_zeros(map_rows, taps).scatter_add(
+            0, row_LMK.view(-1, taps), y.new_ones(row_LMK.shape).view(-1, taps)
         )
-        return y.view(local, groups, group, area, outputs) + base_LAO[:, None, None]
+        unfilled = F.pad((target_AK.flip(1) < area).to(y.dtype), (0, 0, 0, 1)) - filled.view(
+            -1, area + 1, taps
+        )
+        y = torch.baddbmm(
+            y.view(local, -1, outputs),
+            F.pad(unfilled.view(local, -1, taps), (0, 1), value=1),
+            torch.cat([tap_LKO.view(local, taps, outputs), for_matmul(self.bias)[:, None]], 1),
+        )
+        return y.view(local, groups, group, area + 1, outputs)[:, :, :, :area]
 
     def combine(self, y: Tensor, plan: Plan, patches: int) -> Tensor:
         return y.permute(1, 2, 3, 0, 4).flatten(3).flatten(1, 2)
@@ -96,26 +105,20 @@ class ConvExperts(Experts):
         scale_LI = self.norm_weight * (var_LI + EPS).rsqrt()
         return scale_LI[:, None], (self.norm_bias - mean_LI * scale_LI)[:, None]
 
-    def _targets(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The output pixel that each input pixel feeds through each tap, and whether it is on the map."""
+    def _targets(self, device: torch.device) -> Tensor:
+        """The output pixel that each input pixel feeds through each tap; outside the map, a spare row A."""
         height, width = self.size
         shift = self.kernel // 2 - torch.arange(self.kernel, device=device)
         y = (torch.arange(height, device=device)[:, None] + shift)[:, None, :, None]
         x = (torch.arange(width, device=device)[:, None] + shift)[None, :, None, :]
         inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-        return (y * width + x).view(height * width, -1), inside.view(height * width, -1)
+        return torch.where(inside, y * width + x, height * width).view(height * width, -1)
 
-    def _rows(self, index_LGC: Tensor, group: int, target_AK: Tensor, inside_AK: Tensor) -> Rows:
-        """Each tap's row: in the stacked maps, one for all outside them, or the background's own."""
+    def _rows(self, index_LGC: Tensor, group: int, target_AK: Tensor) -> Tensor:
+        """`[L, M, K]`: the targets of the routed pixels, in the stacked maps."""
         local, groups, _ = index_LGC.shape
-        area = target_AK.shape[0]
-        outside = local * groups * group * area
-        target_1KYX = torch.where(inside_AK, target_AK, outside).T.unflatten(1, self.size)[None]
-        target_NW = to_patches(target_1KYX, self.patch)[0]
+        area, taps = target_AK.shape
+        target_NW = to_patches(target_AK.T.unflatten(1, self.size)[None], self.patch)[0]
         first_LG1 = torch.arange(local * groups, device=index_LGC.device).view(local, groups, 1) * group
-        start_LGC = (first_LG1 + index_LGC // self.patches) * area
-        row_LGCW = target_NW[index_LGC % self.patches] + start_LGC[..., None]
-        background = local * self.kernel**2
-        own_LK = torch.arange(outside + 1, outside + 1 + background, device=index_LGC.device).view(local, -1)
-        row_LW = torch.cat([row_LGCW.flatten(1).clamp(max=outside), own_LK], 1)
-        return Rows.of(row_LW.flatten(), outside + 1 + background)
+        start_LGC = (first_LG1 + index_LGC // self.patches) * (area + 1)
+        return (target_NW[index_LGC % self.patches] + start_LGC[..., None]).reshape(local, -1, taps)

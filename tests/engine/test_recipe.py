@@ -1,14 +1,16 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pmoe.engine.layout import batch_rows, expert_ranks
-from pmoe.engine.recipe import SHIPPED, keys_of, load_recipe, make_config
+from pmoe.engine.recipe import FIELDS, SHIPPED, keys_of, load_recipe, make_config
 from pmoe.engine.schedule import Schedule
 from pmoe.errors import UserError
+from pmoe.launch.keys_command import reference
 
 CLEAN = "train:\n  epochs: 10\noptim:\n  lr: 0.0003\nrun:\n  dir: runs/é\n"
 
@@ -90,7 +92,7 @@ def test_an_override_of_the_length_wins_in_either_unit_and_text_stays_text():
 
 
 def test_a_mistake_is_reported_before_torch_is_imported():
-    code = "import sys; sys.modules['torch'] = sys.modules['numpy'] = None; import pmoe.launch.cli as c; c.main()"
+    code = "import sys; sys.modules.update(torch=None, numpy=None); import pmoe.launch.cli as c; c.main()"
     result = subprocess.run(
         [sys.executable, "-c", code, "train", "demo", "optim.rl=1"], capture_output=True, text=True
     )
@@ -128,3 +130,8 @@ def test_the_rate_warms_up_and_follows_its_schedule(name, expected):
     keys = ["train.epochs=2", "optim.lr=1", "optim.warmup_steps=2", "optim.milestones=[0.5,0.8]"]
     schedule = Schedule(load_recipe("tiny-vit", [*keys, f"optim.schedule={name}"]), train_images=100)
     assert [schedule.rate(step) for step in range(schedule.steps)] == pytest.approx(expected, abs=1e-6)
+
+
+def test_every_key_is_described_and_the_reference_is_current():
+    assert [key for key, field in FIELDS.items() if not field.description] == []
+    assert (Path(__file__).parents[2] / "docs/keys.md").read_text() == reference(), "pmoe keys > docs/keys.md"
