@@ -125,7 +125,7 @@ def on_stock_matmul(work: Work) -> Work:
     """Without pmoe's choice of matmul library, as DeepSpeed's users have it."""
 
     def stock() -> None:
-        matmul = torch.backends.mkldnn.matmul
+        matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
         ours, matmul.fp32_precision = matmul.fp32_precision, "ieee"
         work()
         matmul.fp32_precision = ours

@@ -3,7 +3,7 @@
 R ranks, E experts, L = E / R on each, G routing groups, S patches a group, C slots, D width.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,8 +24,8 @@ CHUNK_BYTES = 2**20
 """A smaller message costs more in latency and launches than its overlap saves."""
 
 
-def _each(plan: Plan, change: Callable[[Tensor], Tensor]) -> list[Any]:
-    return [None if value is None else change(value) for value in plan]
+def _each(fields: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
+    return [None if value is None else change(value) for value in fields]
 
 
 class AllToAll(Exchange):

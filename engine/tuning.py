@@ -34,7 +34,7 @@ def _prefer_onednn() -> None:
     """
     if torch.backends.cpu.get_cpu_capability() != "AVX512" or torch.cpu._is_amx_tile_supported():
         return
-    matmul = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     # 1 + 2**-15 fits neither bf16 nor TF32, and 256 of them add up exactly in fp32.
     x = torch.full((256, 256), 1 + 2**-15)

@@ -49,7 +49,7 @@ def plan(
             f"train.batch_size={size} cannot be split over {fewest} ranks; use a multiple of {fewest}"
         )
     spreads = expert_ranks or [config.parallel.expert_ranks]
-    variants = [(0, None), *itertools.product(filter(None, experts or [config.moe.experts]), spreads)]
+    variants = [(0, None), *itertools.product([n for n in experts or [config.moe.experts] if n], spreads)]
     # One thread, or a single CPU rank would take all the cores and more ranks could add none.
     common = keys_of(config) | {
         "data.shards": config.data.shards,
@@ -79,7 +79,8 @@ def pending(points: Sequence[Point], out: Path, ranks: int) -> list[Point]:
 
 def table(points: Sequence[Point], out: Path) -> list[Row]:
     """The measured points. Efficiency is images/s for each rank, against the series' fewest ranks."""
-    rows, firsts = [], {}
+    rows = []
+    firsts: dict[tuple[str, str], float] = {}
     for point in points:
         if result := point.result(out):
             each = result["images_per_s"] / point.ranks

@@ -2,7 +2,8 @@
 
 The authors run each expert on a full map that is zero outside its patches. This is the same function
 from the patches alone: the zeros count in the statistics, and come out of BatchNorm and ReLU as one
-constant, whose product with each tap is computed once. That background fills in wherever no routed pixel does.
+constant, whose product with each tap is computed once. That background fills in wherever no routed pixel
+does.
 
 E experts, L of them on this rank, G routing groups, S patches a group, C slots an expert and group,
 P pixels a patch, M = G x C x P, K kernel taps, I input channels, O output channels an expert,
