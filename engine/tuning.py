@@ -38,5 +38,8 @@ def _prefer_onednn() -> None:
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     # 1 + 2**-15 fits neither bf16 nor TF32, and 256 of them add up exactly in fp32.
     x = torch.full((256, 256), 1 + 2**-15)
-    if not torch.equal(x @ torch.ones(256, 256), x * 256):
+    if torch.equal(x @ torch.ones(256, 256), x * 256):
+        # The CPU's flash attention would set oneDNN up anew for each tiny block. This flag covers it too.
+        torch.backends.cuda.enable_flash_sdp(False)
+    else:
         matmul.fp32_precision = before
