@@ -132,7 +132,8 @@ class Trainer:
         if not math.isfinite(norm):
             raise UserError(
                 f"the loss or gradient of step {done + 1} is not finite, so the run stops with its "
-                f"checkpoints intact; lower optim.lr={config.optim.lr}, or set optim.clip or optim.warmup_steps"
+                f"checkpoints intact; lower optim.lr={config.optim.lr}, "
+                "or set optim.clip or optim.warmup_steps"
             )
         self._after_step(by_layer)
         return metrics | {"train/lr": rate, "train/grad_norm": norm} if report else {}

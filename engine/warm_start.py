@@ -159,7 +159,7 @@ def warm_start(
     _check_keys(source, config)
     if len(source.mean) != info.channels:
         raise UserError(
-            f"train.init={name} takes {len(source.mean)} channels, not the data's {info.channels}; give another"
+            f"train.init={name} takes {len(source.mean)} channels, not {info.channels}; give another"
         )
     if isinstance(network, ViT):
         _resample_positions(source, network)
