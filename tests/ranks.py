@@ -11,7 +11,8 @@ from multiprocessing.connection import wait
 from pmoe.engine.config import ParallelConfig
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["pmoe.engine.loop", "pytest", "hypothesis"])
+# An optimizer imports torch._dynamo when it is made, which takes seconds.
+FORKS.set_forkserver_preload(["pmoe.engine.loop", "torch._dynamo", "pytest", "hypothesis"])
 
 
 def free_port():
