@@ -59,12 +59,12 @@ class Trial:
     def last_step(self) -> int:
         return max((int(path.name[5:]) for path in checkpoint.listed(self.run)), default=0)
 
-    def start(self, *overrides: str, ranks: list[Rank] | None = None) -> Job:
+    def start(self, *overrides: str, ranks: list[Rank] | None = None, hold: int = 0) -> Job:
         """On a random layout, unless the ranks are given."""
         size, experts = (len(ranks), len(ranks)) if ranks else self.random.choice(LAYOUTS)
         layout = f"parallel.expert_ranks={experts}", f"parallel.zero={self.random.randrange(3)}"
         self.resumes_from = self.last_step()
-        return Job([*self.recipe, f"run.dir={self.run}", *layout, *overrides], ranks or size)
+        return Job([*self.recipe, f"run.dir={self.run}", *layout, *overrides], ranks or size, hold)
 
     def end(self, job: Job) -> Ended:
         ended = job.end()
@@ -88,14 +88,18 @@ class Trial:
     def kill(self, moment: str) -> None:
         """SIGKILL to one rank, or to all, while they `start`, `train` or `save`."""
         old = set(self.run.glob("checkpoints/partial*"))
-        with self.start() as job:
+
+        def saving() -> bool:
+            return bool(set(self.run.glob("checkpoints/partial*")) - old)
+
+        with self.start(hold=STEPS_A_FAULT) as job:
             ranks = range(len(job.processes))
             if moment == "start":
                 time.sleep(self.random.uniform(0, 0.3))
             else:
                 job.until_steps(self.random.randint(1, 6))
             if moment == "save":
-                job.until(lambda: set(self.run.glob("checkpoints/partial*")) - old)
+                job.until(lambda: saving() or job.steps_begun() == STEPS_A_FAULT)
             time.sleep(self.random.uniform(0, 0.02 if moment == "train" else 0.003))
             victims = self.random.choice([ranks, [self.random.choice(ranks)]])
             if moment == "start":
@@ -110,7 +114,7 @@ class Trial:
         self.counts["kills"] += 1
         self.counts["kills of one rank among several"] += len(victims) < len(ranks)
         self.counts["kills before the first step was done"] += len({step for step, _ in ended.batches}) < 2
-        self.counts["kills inside a save"] += bool(set(self.run.glob("checkpoints/partial*")) - old)
+        self.counts["kills inside a save"] += saving()
 
     def truncate(self) -> None:
         self.go_on(4)
@@ -126,11 +130,12 @@ class Trial:
     def fill_disk(self) -> None:
         """The run folder must be on a small file system of its own."""
         ballast = self.run / "ballast"
-        with self.start(ranks=[Rank()] * 2) as job:
+        with self.start(ranks=[Rank()] * 2, hold=3) as job:
             job.until_steps(3)
             with ballast.open("wb", buffering=0) as file, suppress(OSError):
                 while True:
                     file.write(bytes(2**20))
+            job.release()
             ended = self.end(job)
         ballast.unlink()
         told = len(ended.messages) == 1 and os.strerror(errno.ENOSPC) in ended.messages[0]
@@ -141,9 +146,10 @@ class Trial:
         with two_nodes() as nodes:
             env = {"MASTER_ADDR": ADDRESSES[0], "LOCAL_RANK": "0"}
             ranks = [Rank(env, functools.partial(enter, node)) for node in nodes]
-            with self.start(f"parallel.timeout={TIMEOUT}", ranks=ranks) as job:
+            with self.start(f"parallel.timeout={TIMEOUT}", ranks=ranks, hold=3) as job:
                 job.until_steps(3)
                 system("ip", "-n", nodes[1], "link", "set", "wire", "down")
+                job.release()
                 cut = time.monotonic()
                 ended = self.end(job)
         expect(ended.codes == [1, 1] and "lost another rank" in ended.err, ended, "a message of a lost rank")
@@ -169,7 +175,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["DS_ACCELERATOR"] = "cpu"
-    FORKS.set_forkserver_preload(["pmoe.engine.loop", "pmoe.launch.cli"])
+    FORKS.set_forkserver_preload(["pmoe.engine.loop", "pmoe.launch.cli", "torch._dynamo"])
     with tempfile.TemporaryDirectory(prefix="pmoe-faults-") as folder:
         trial = Trial(Path(folder), args.kills + 3, args.seed)
         trial.run.mkdir()

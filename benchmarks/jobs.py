@@ -1,6 +1,7 @@
 """Jobs to inject faults into: the real command line, on ranks forked from a server that has imported it."""
 
 import ctypes
+import itertools
 import json
 import multiprocessing
 import os
@@ -48,7 +49,7 @@ class Rank(NamedTuple):
     """Runs in the rank's process, before the command."""
 
 
-def _run(argv: Sequence[str], rank: Rank, folder: Path) -> None:
+def _run(argv: Sequence[str], rank: Rank, folder: Path, hold: int) -> None:
     from pmoe.engine.trainer import Trainer
     from pmoe.launch.cli import main
 
@@ -58,11 +59,14 @@ def _run(argv: Sequence[str], rank: Rank, folder: Path) -> None:
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND), descriptor)
     record, step = os.open(folder / "batches", os.O_WRONLY | os.O_APPEND), Trainer.step
+    begun = itertools.count(1)
 
     def recorded(trainer: Trainer, batch: Any, report: bool = False) -> Any:
         sums = [zlib.crc32(image.numpy().tobytes()) for image in batch.images]
         rows = list(zip(trainer.rows, batch.ids.tolist(), sums, strict=True))
         os.write(record, json.dumps([trainer.steps_done + 1, rows]).encode() + b"\n")
+        if next(begun) == hold:
+            wait_for((folder / "released").exists, lambda: "a hold")
         return step(trainer, batch, report)
 
     Trainer.step = recorded  # type: ignore[method-assign, assignment]
@@ -76,7 +80,8 @@ def _run(argv: Sequence[str], rank: Rank, folder: Path) -> None:
 class Job:
     """`pmoe ARGV` on ranks with no launcher, so that nothing but the ranks themselves ends them."""
 
-    def __init__(self, argv: Sequence[object], ranks: int | Sequence[Rank] = 1) -> None:
+    def __init__(self, argv: Sequence[object], ranks: int | Sequence[Rank] = 1, hold: int = 0) -> None:
+        """The ranks wait for `release` at this job's step `hold`, so they cannot outrun a fault."""
         ranks = [Rank()] * ranks if isinstance(ranks, int) else ranks
         self.folder = Path(tempfile.mkdtemp(prefix="pmoe-job-"))
         for name in ("out", "err", "batches"):
@@ -92,7 +97,7 @@ class Job:
         self.processes = []
         for number, rank in enumerate(ranks):
             env = {**shared, "RANK": str(number), "LOCAL_RANK": str(number), **rank.env}
-            args = [str(word) for word in argv], rank._replace(env=env), self.folder
+            args = [str(word) for word in argv], rank._replace(env=env), self.folder, hold
             self.processes.append(FORKS.Process(target=_run, args=args))
             self.processes[-1].start()
 
@@ -117,9 +122,14 @@ class Job:
         if self._ended() and not happened():
             raise RuntimeError(f"the job ended too soon:\n{self.read('err')}")
 
+    def steps_begun(self) -> int:
+        return self.read("batches").count("\n") // len(self.processes)
+
     def until_steps(self, count: int) -> None:
-        """Until the ranks have begun that many."""
-        self.until(lambda: self.read("batches").count("\n") >= count * len(self.processes))
+        self.until(lambda: self.steps_begun() >= count)
+
+    def release(self) -> None:
+        (self.folder / "released").touch()
 
     def signal(self, rank: int, number: int) -> None:
         if (process := self.processes[rank]).pid and process.exitcode is None:

@@ -132,6 +132,7 @@ def _shrunken(config: Config, world: World, seed: int) -> Config:
         "train.compile": False,
         "train.router_epochs": 0,
         "train.ema": 0,
+        "train.init": None,
         "parallel.batch_norm": "global",
     }
     return make_config(keys | step | SHRUNKEN.get(config.model.kind, {}))

@@ -107,7 +107,8 @@ class _Run:
         start = f"resuming {self.folder} at step {done}" if done else f"new run {self.folder}"
         return (
             f"{start}: {self.world.size} x {self.world.device.type}, "
-            f"experts over {trainer.ranks.exchange.size}, ZeRO {self.config.parallel.zero}, {self.config.train.precision}"
+            f"experts over {trainer.ranks.exchange.size}, ZeRO {self.config.parallel.zero}, "
+            f"{self.config.train.precision}"
         )
 
     def _ask_peers(self) -> tuple[torch.Tensor, torch.distributed.Work | None]:

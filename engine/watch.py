@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -52,7 +52,7 @@ def ending_of(error: BaseException) -> Ending:
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
         remedy = "raise train.accumulate, parallel.zero or parallel.expert_ranks, or use more ranks"
         return Ending(1, f"{text.partition('. GPU')[0] or 'out of memory'}; {remedy}")
-    if "gloo" in text and "Timed out" in text:
+    if re.search("gloo.*Timed out|wait timeout after", text):
         return Ending(1, "a rank is alive, but kept the others waiting; find it, or raise parallel.patience")
     return Ending(1, "".join(traceback.format_exception(error)).rstrip())
 
@@ -96,29 +96,33 @@ class _Watcher(threading.Thread):
         except RuntimeError:
             self._lost()
 
-    def _beat(self, seconds: float) -> list[int]:
-        """Whether any rank still runs; and the lowest rank that failed, counted from the end, or 0."""
+    def _largest(self, values: Sequence[int]) -> list[int]:
         import torch
         import torch.distributed as dist
 
+        tensor = torch.tensor(values)
+        self.group.allreduce(tensor, dist.ReduceOp.MAX).wait()
+        return tensor.tolist()
+
+    def _beat(self, seconds: float) -> list[int]:
+        """Whether any rank still runs; and the lowest rank that failed, counted from the end, or 0."""
         ended = self.ended.wait(seconds)
-        state = torch.tensor([not ended, bool(self.ending.code) * (self.meeting.size - self.meeting.rank)])
-        self.group.allreduce(state, dist.ReduceOp.MAX).wait()
-        return state.tolist()
+        return self._largest([not ended, bool(self.ending.code) * (self.meeting.size - self.meeting.rank)])
 
     def _fail(self) -> NoReturn:
-        store, rank, size, _ = self.meeting
-        if rank == size - self._beat(min(GRACE_SECONDS, self.seconds / 4))[1]:
-            code, text = self.ending
-            where = f"rank {rank} on {platform.node()}: " if rank and text else ""
-            store.set("ending", f"{code} {where}{text}".encode(errors="backslashreplace").decode())
-        status, _, text = store.get("ending").decode().partition(" ")
+        rank, code, text = self.meeting.rank, 0, b""
+        if rank == self.meeting.size - self._beat(min(GRACE_SECONDS, self.seconds / 4))[1]:
+            where = f"rank {rank} on {platform.node()}: " if rank and self.ending.text else ""
+            code, text = self.ending.code, (where + self.ending.text).encode(errors="backslashreplace")
+        # Not by the store, which may have died with the launcher. The other ranks give zeros.
+        code, length = self._largest([code % 256, len(text)])
+        text = bytes(self._largest(list(text.ljust(length + 1, b"\0"))))
         if rank == 0:
-            _say(text)
+            _say(text[:length].decode())
         # A launcher kills all ranks when one exits, so none does before the message is out.
         with suppress(RuntimeError):
             self._beat(0)
-        _leave(int(status))
+        _leave(code)
 
     def _lost(self) -> NoReturn:
         # The ranks can no longer agree on who speaks, so the first on each node does.

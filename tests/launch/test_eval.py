@@ -1,0 +1,78 @@
+"""Evaluation counts every image once, on any layout."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from benchmarks.jobs import run_job
+from pmoe.data.augment import normalise
+from pmoe.data.dataset import open_dataset
+from pmoe.engine import checkpoint
+from tests.launch.runs import the_message, trained
+
+KEYS = "data.validation=37", "train.batch_size=8", "train.ema=0.5", "eval.every=1", "moe.router=top_k"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return folder, json.loads(trained(folder, *KEYS, ranks=2).out)
+
+
+def evaluated(*words, ranks=1):
+    ended = run_job(["eval", *words], ranks)
+    assert not any(ended.codes), ended.err
+    return json.loads(ended.out)
+
+
+@torch.no_grad()
+def image_by_image(saved, split):
+    dataset, network = open_dataset(saved.config.data, 0), saved.network()
+    batches = list(dataset.eval_batches(split, 1, 0, 1))
+    logits = torch.cat([network(normalise(batch.images, dataset.info)) for batch in batches])
+    labels = torch.cat([batch.labels for batch in batches])
+    hits = (logits.argmax(1) == labels).double().mean()
+    return {"accuracy": float(hits), "loss": float(F.cross_entropy(logits, labels)), "count": len(labels)}
+
+
+@pytest.mark.parametrize(("ranks", "expert_ranks"), [(1, 1), (2, 2), (3, 1), (4, 2)])
+def test_37_images_count_once_each(run, ranks, expert_ranks):
+    folder, closing = run
+    expected = image_by_image(checkpoint.find(folder), "validation")
+    found = evaluated(folder, "--split", "validation", f"parallel.expert_ranks={expert_ranks}", ranks=ranks)
+    assert expected["count"] == 37
+    assert found == pytest.approx(expected, rel=1e-5)
+    assert closing == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_rank_with_no_image_still_takes_part(run):
+    found = evaluated(run[0], "data.test_samples=3", ranks=4)
+    assert found["count"] == 3
+    assert found == pytest.approx(evaluated(run[0], "data.test_samples=3"), rel=1e-5)
+
+
+def test_the_best_checkpoint_is_evaluated_on_the_test_split(run):
+    best = checkpoint.find(run[0], best=True)
+    assert evaluated(run[0], "--best") == pytest.approx(image_by_image(best, "test"), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        (["--split", "tset"], "no tset split"),
+        (["data.pad_to=48"], "other classes or sizes"),
+        (["moe.experts=2"], "the model needs"),
+    ],
+)
+def test_a_mistake_is_told_once(run, words, told):
+    assert told in the_message(run_job(["eval", run[0], *words], 2))
+
+
+def test_a_missing_or_damaged_checkpoint_gives_no_figure(run, tmp_path):
+    assert "holds no checkpoint" in the_message(run_job(["eval", tmp_path]))
+    copy = shutil.copytree(checkpoint.find(run[0]).path, tmp_path / "copy")
+    (copy / "rank-00001.safetensors").write_bytes(b"")
+    assert "rank-00001.safetensors does not match" in the_message(run_job(["eval", copy], 2))
