@@ -73,7 +73,14 @@ class Engine:
         )
         # Alone at stage 0, it would copy every gradient twice to reduce it with no one.
         self.engine.enable_backward_allreduce = world.size > 1 or self.zero > 0
+        if world.size == self.expert_ranks:
+            # Likewise for experts that no other rank holds; of their reduction only the mean is left.
+            self.engine._reduce_expert_gradients = self._average_expert_gradients
         self._create_moments()
+
+    def _average_expert_gradients(self, by_group: dict[str, list[Tensor]], _: int) -> None:
+        for gradients in filter(None, by_group.values()):
+            torch._foreach_div_(gradients, self.world.size)
 
     def _mark_experts(self, objective: nn.Module) -> None:
         marker = objective.marker = _Marker(next(iter(self.sharded.values())).count, self.expert_ranks)

@@ -51,6 +51,7 @@ def test_a_wide_conv_takes_winograd_and_compiles_whole():
 @pytest.mark.parametrize("tile_bytes", [1, 3000, 2**30])
 def test_the_fused_experts_equal_the_plain_ones_in_any_tiles(monkeypatch, hidden, activation, tile_bytes):
     monkeypatch.setattr(fused, "TILE_BYTES", tile_bytes)
+    monkeypatch.setattr(fused, "MIN_TILE_SLOTS", 5)
     torch.manual_seed(0)
     experts = MlpExperts(5, 6, hidden, activation=activation).double()
     for bias in (experts.b1, experts.b2):
