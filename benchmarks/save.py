@@ -29,7 +29,7 @@ def run(device: torch.device) -> list[Row]:
     dataset = open_dataset(config.data, config.run.seed)
     trainer = Trainer(config, dataset, world)
     batches = dataset.train_batches(config.train.batch_size, trainer.rows, 0)
-    pauses = []
+    pauses: list[float] = []
     # In the current folder, as the temporary one is often in memory.
     with closing(trainer.engine), tempfile.TemporaryDirectory(prefix="pmoe-save-", dir=".") as folder:
         saver = Saver(world.control.first(lambda: Path(folder)), 1, world)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 Row = dict[str, Any]
-"""A unique `case`, `ours_ms`, `peer_ms` and, where there is one, `floor_ms`; and whatever else was measured."""
+"""A unique `case`, `ours_ms`, `peer_ms` and, where there is one, `floor_ms`; and any other figures."""
 
 
 def interleaved(

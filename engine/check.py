@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional as F
 
 from pmoe import noise
-from pmoe.data.dataset import Dataset, open_dataset
+from pmoe.data.dataset import Batch, Dataset, open_dataset
 from pmoe.engine import layout, run_folder
 from pmoe.engine.checkpoint import shape_of
 from pmoe.engine.config import Config
@@ -156,7 +156,7 @@ def _gradient_error(config: Config, dataset: Dataset, world: World) -> tuple[flo
     weights = pieces(trainer.network, trainer.engine.parameters)
     before = [piece.values.clone() for piece in weights]
     with closing(trainer.engine):
-        trainer.step(batch._make(field[trainer.rows] for field in batch))
+        trainer.step(Batch(*(field[trainer.rows] for field in batch)))
     squares: dict[str, torch.Tensor] = {}
     for piece, old in zip(weights, before, strict=True):
         grad = plain.get_parameter(piece.name).grad

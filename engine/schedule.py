@@ -13,7 +13,8 @@ class Schedule:
         train, self.optim = config.train, config.optim
         if train.batch_size > train_images:
             raise UserError(
-                f"train.batch_size={train.batch_size} is more than the {train_images} training images; lower it"
+                f"train.batch_size={train.batch_size} is more than the {train_images} training images; "
+                "lower it"
             )
         self.epoch_steps = train_images // train.batch_size
         self.router_steps = train.router_epochs * self.epoch_steps

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from pmoe.data.addresses import public
 from pmoe.engine.meeting import Meeting, meet, world_size
@@ -77,7 +77,8 @@ class _Watcher(threading.Thread):
         super().__init__(name="pmoe-watch", daemon=True)
         self.meeting, self.seconds = meeting, seconds
         store = dist.PrefixStore("watch", meeting.store)
-        self.group = dist.ProcessGroupGloo(store, meeting.rank, meeting.size, timedelta(seconds=seconds))
+        timeout = timedelta(seconds=seconds)
+        self.group: Any = dist.ProcessGroupGloo(store, meeting.rank, meeting.size, timeout)
         self.ending, self.ended = Ending(0), threading.Event()
 
     def finish(self, ending: Ending) -> None:

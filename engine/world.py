@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,7 @@ class Channel:
 
     def __init__(self, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.group = dist.new_group(backend="gloo", timeout=timeout)
+        self.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
@@ -68,7 +68,8 @@ class World:
         if expert_ranks not in self._groups:
             table = torch.arange(self.size).view(-1, expert_ranks)
             experts, replicas = (
-                dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)[0] for rows in (table, table.T)
+                cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)[0])
+                for rows in (table, table.T)
             )
             self._groups[expert_ranks] = experts, replicas
         return self._groups[expert_ranks]

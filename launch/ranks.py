@@ -87,11 +87,11 @@ def start_ranks(count: int, argv: Sequence[str], module: str = "pmoe") -> int:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
     if killed := [(rank, -code) for rank, code in enumerate(codes) if code and code < 0]:
-        index, number = killed[0]
+        index, cause = killed[0]
         if not signalled:
-            hint = "; it may have run out of memory" * (number == signal.SIGKILL)
-            print(f"pmoe: rank {index} was ended by {signal.Signals(number).name}{hint}", file=sys.stderr)
-        return 128 + number
+            hint = "; it may have run out of memory" * (cause == signal.SIGKILL)
+            print(f"pmoe: rank {index} was ended by {signal.Signals(cause).name}{hint}", file=sys.stderr)
+        return 128 + cause
     return max(code or 0 for code in codes)
 
 

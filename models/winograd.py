@@ -22,7 +22,7 @@ CHUNK_TILES = 2048
 
 
 def _minimal(taps: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Input, kernel and output transforms of a 1-D correlation, by evaluation at a few points and infinity."""
+    """Input, kernel and output transforms of a 1-D correlation, by evaluation at some points and infinity."""
     size = TILE + taps - 1
     points = torch.tensor([0, 1, -1, 2, -0.5][: size - 1], dtype=torch.float64)
 

@@ -48,7 +48,7 @@ def plan(
         raise UserError(
             f"train.batch_size={size} cannot be split over {fewest} ranks; use a multiple of {fewest}"
         )
-    spreads = expert_ranks or [config.parallel.expert_ranks]
+    spreads: list[int | None] = [*expert_ranks] if expert_ranks else [config.parallel.expert_ranks]
     variants = [(0, None), *itertools.product([n for n in experts or [config.moe.experts] if n], spreads)]
     # One thread, or a single CPU rank would take all the cores and more ranks could add none.
     common = keys_of(config) | {

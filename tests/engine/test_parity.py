@@ -40,7 +40,10 @@ ROUTERS = {
     "soft with many slots": "tiny-vit moe.router=soft moe.capacity_factor=8 model.patch=16",
     "mixture": "tiny-vit moe.router=mixture parallel.zero=1",
     "patches sent once": "tiny-vit moe.experts=16 moe.hidden=8 moe.capacity_factor=8",
-    "in chunks": "tiny-vit model.patch=2 model.dim=256 moe.hidden=8 moe.capacity_factor=1.5 model.depth=1 moe.blocks=[0]",
+    "in chunks": (
+        "tiny-vit model.patch=2 model.dim=256 model.depth=1 "
+        "moe.hidden=8 moe.capacity_factor=1.5 moe.blocks=[0]"
+    ),
     "per-image head": f"{HEAD} moe.router=top_k moe.form=shazeer {ALL_LOSSES}",
     "top-k conv experts": f"{NETWORKS['wrn']} moe.router=top_k moe.group=2 moe.blocks=[1,2]",
     "dense twin": "tiny-vit moe.experts=0 parallel.zero=2",
