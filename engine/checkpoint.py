@@ -16,6 +16,7 @@ from pmoe.engine.config import Config
 from pmoe.engine.recipe import Keys, make_config
 from pmoe.engine.state import Piece, pieces, under
 from pmoe.errors import UserError
+from pmoe.models.config import NETWORKS, ModelConfig
 from pmoe.models.network import Network, Shape, build
 from pmoe.models.ranks import ONE_RANK, Ranks
 
@@ -72,6 +73,14 @@ def folder_of(run: Path, step: int) -> Path:
 
 def shape_of(info: DataInfo) -> Shape:
     return Shape(info.channels, info.height, info.width, len(info.classes))
+
+
+def refuse_code(path: Path, model: ModelConfig, trust_code: bool) -> None:
+    if model.kind not in NETWORKS and not trust_code:
+        raise UserError(
+            f"{path} names the network {model.kind!r}, and opening it would import and run that code; "
+            "if you trust it, pass --trust-code, or trust_code=True in Python"
+        )
 
 
 class Checkpoint:

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from pmoe.data.augment import normalise
 from pmoe.data.dataset import Dataset, open_dataset
-from pmoe.engine.checkpoint import Checkpoint, find, shape_of
+from pmoe.engine.checkpoint import Checkpoint, find, refuse_code, shape_of
 from pmoe.engine.config import Config
 from pmoe.engine.exchange import make_ranks
 from pmoe.engine.metrics import Metrics
@@ -56,13 +56,16 @@ def evaluate(network: Network, dataset: Dataset, split: str, config: Config, wor
     return result | ({"worst_group": min(by_group.values()), **by_group} if by_group else {})
 
 
-def evaluate_run(folder: Path, best: bool, split: str | None, overrides: Keys, world: World) -> Metrics:
+def evaluate_run(
+    folder: Path, best: bool, trust_code: bool, split: str | None, overrides: Keys, world: World
+) -> Metrics:
     """A run's last or best checkpoint, on the test split unless another is named."""
     # Rank 0 chooses, as a live job may add a checkpoint meanwhile.
     saved = Checkpoint(world.control.first(lambda: find(folder, best).path))
     if fault := damage(saved, world):
         raise UserError(f"{fault}; give another checkpoint's folder in place of the run")
     config = make_config(saved.manifest.config, {"parallel.expert_ranks": None}, overrides)
+    refuse_code(folder, config.model, trust_code)
     dataset = open_dataset(config.data, config.run.seed)
     check_data(dataset, world)
     trained = saved.manifest.data

@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pmoe.data.info import DataInfo
-from pmoe.engine.checkpoint import find, sha256, shape_of
+from pmoe.engine.checkpoint import find, refuse_code, sha256, shape_of
 from pmoe.errors import UserError
-from pmoe.models.config import NETWORKS, ModelConfig, MoEConfig
+from pmoe.models.config import ModelConfig, MoEConfig
 from pmoe.models.network import Network, build
 
 FORMAT, VERSION = "pmoe-export", 1
@@ -83,14 +83,6 @@ def read_export(folder: Path) -> tuple[Description, dict[str, Tensor]]:
     return description, tensors
 
 
-def _refuse_code(path: Path, model: ModelConfig, trust_code: bool) -> None:
-    if model.kind not in NETWORKS and not trust_code:
-        raise UserError(
-            f"{path} names the network {model.kind!r}, and opening it would import and run that code; "
-            "if you trust it, pass --trust-code, or trust_code=True in Python"
-        )
-
-
 def open_network(path: Path, best: bool = False, trust_code: bool = False) -> tuple[Network, Description]:
     """The network of an export, a run or one checkpoint: on the CPU, in fp32 and in evaluation mode."""
     if not is_export(path):
@@ -98,7 +90,7 @@ def open_network(path: Path, best: bool = False, trust_code: bool = False) -> tu
             raise UserError(f"{path} is neither a pmoe export nor a run; give the folder of one")
         saved = find(path, best)
         model, moe = saved.config.model, saved.config.moe
-        _refuse_code(path, model, trust_code)
+        refuse_code(path, model, trust_code)
         saved.verify()
         return saved.network(), Description(
             step=saved.manifest.step, model=model, moe=moe, data=saved.manifest.data
@@ -106,7 +98,7 @@ def open_network(path: Path, best: bool = False, trust_code: bool = False) -> tu
     if best:
         raise UserError(f"{path} is an export, which holds one set of weights; ask a run for its best")
     description, tensors = read_export(path)
-    _refuse_code(path, description.model, trust_code)
+    refuse_code(path, description.model, trust_code)
     network = build(description.model, description.moe, shape_of(description.data), seed=0)
     try:
         network.load_state_dict(tensors)

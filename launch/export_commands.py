@@ -6,30 +6,28 @@ import sys
 from pathlib import Path
 
 from pmoe.errors import UserError
+from pmoe.launch.stored import add_stored_options
 
 BATCH = 32
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
     export = commands.add_parser("export", help="write a run's weights as model.safetensors and config.json")
-    export.add_argument("folder", metavar="run", type=Path, help="a run folder, or one checkpoint's")
+    add_stored_options(export)
     export.add_argument("--out", type=Path, required=True, help="a new folder, or an export to replace")
     export.add_argument("--onnx", action="store_true", help="also write model.onnx, for any batch size")
     export.set_defaults(run=_export)
     predict = commands.add_parser("predict", help="classify image files, one line of JSON each")
-    predict.add_argument("folder", metavar="model", type=Path, help="an export, or a run folder")
+    add_stored_options(predict, exports_too=True)
     predict.add_argument("images", nargs="+", metavar="image")
     predict.add_argument("--top", type=int, default=5, help="how many classes to list (default: 5)")
     predict.set_defaults(run=_predict)
-    for parser in (export, predict):
-        parser.add_argument("--best", action="store_true", help="a run's best checkpoint on validation")
-        parser.add_argument("--trust-code", action="store_true", help="import a network that is not built in")
 
 
 def _export(args: argparse.Namespace) -> None:
     from pmoe.engine.export import export
 
-    export(args.folder.expanduser(), args.out.expanduser(), args.best, args.onnx, args.trust_code)
+    export(args.folder, args.out.expanduser(), args.best, args.onnx, args.trust_code)
     print(f"exported {args.folder} to {args.out}", file=sys.stderr)
 
 
@@ -41,7 +39,7 @@ def _predict(args: argparse.Namespace) -> None:
     from pmoe.data.augment import load_image, normalise
     from pmoe.engine.export import open_network
 
-    network, description = open_network(args.folder.expanduser(), args.best, args.trust_code)
+    network, description = open_network(args.folder, args.best, args.trust_code)
     info, device, skipped = description.data, "cuda" if torch.cuda.is_available() else "cpu", 0
     network.to(device).requires_grad_(False)
     for start in range(0, len(args.images), BATCH):

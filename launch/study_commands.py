@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pmoe.errors import UserError
+from pmoe.launch.stored import add_stored_options
 
 if TYPE_CHECKING:
     from pmoe.studies.trained import Trained
@@ -37,8 +38,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     hessian.add_argument("--batch-size", type=positive, default=50, help="images at once; default: 50")
     hessian.set_defaults(run=_hessian)
     for parser in (report, hessian):
-        parser.add_argument("folder", metavar="run", type=Path, help="a run folder")
-        parser.add_argument("--best", action="store_true", help="the best checkpoint on validation")
+        add_stored_options(parser)
         parser.add_argument("--images", type=positive, default=1000, help="of each split; default: 1000")
         parser.add_argument("--shards", help="where the run's data is now, if it has moved")
         parser.add_argument("--out", type=Path, help="the folder to write in; default: the run's")
@@ -58,18 +58,19 @@ def _open(args: argparse.Namespace) -> tuple["Trained", Path]:
     """The run, and a folder that has proved writable before the long work starts."""
     import tempfile
 
-    from pmoe.engine.checkpoint import find
+    from pmoe.engine.checkpoint import find, refuse_code
     from pmoe.engine.config import ParallelConfig
     from pmoe.engine.world import join
     from pmoe.studies.trained import Trained
 
-    data, out = find(args.folder, args.best).config.data, args.out or args.folder
+    config, out = find(args.folder, args.best).config, args.out or args.folder
+    refuse_code(args.folder, config.model, args.trust_code)
     try:
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         raise UserError(f"cannot write in {out}: {error.strerror}; give another folder with --out") from error
-    data = data.model_copy(update={"shards": args.shards or data.shards})
+    data = config.data.model_copy(update={"shards": args.shards or config.data.shards})
     return Trained(args.folder, join(ParallelConfig()).device, args.best, data), out
 
 

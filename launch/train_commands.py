@@ -6,15 +6,15 @@ from pathlib import Path
 
 from pmoe.engine import signals
 from pmoe.launch.ranks import add_ranks_option, check_layout, on_ranks
+from pmoe.launch.stored import add_stored_options
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
     train = commands.add_parser("train", help="train, or resume the run in run.dir")
     train.set_defaults(run=_train)
     evaluate = commands.add_parser("eval", help="evaluate a run's last checkpoint")
-    evaluate.add_argument("folder", metavar="run", type=Path, help="a run folder, or one checkpoint's")
+    add_stored_options(evaluate)
     evaluate.add_argument("--split", help="default: test")
-    evaluate.add_argument("--best", action="store_true", help="the best checkpoint on validation")
     evaluate.set_defaults(run=_evaluate)
     check = commands.add_parser("check", help="before a long job: try its data, folder, memory and layout")
     check.set_defaults(run=_check)
@@ -64,6 +64,6 @@ def _evaluate(args: argparse.Namespace) -> None:
     world = on_ranks(args, parallel)
     from pmoe.engine.evaluate import evaluate_run
 
-    result = evaluate_run(args.folder.expanduser(), args.best, args.split, overrides, world)
+    result = evaluate_run(args.folder, args.best, args.trust_code, args.split, overrides, world)
     if world.rank == 0:
         print(json.dumps(result))

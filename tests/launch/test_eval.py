@@ -76,3 +76,10 @@ def test_a_missing_or_damaged_checkpoint_gives_no_figure(run, tmp_path):
     copy = shutil.copytree(checkpoint.find(run[0]).path, tmp_path / "copy")
     (copy / "rank-00001.safetensors").write_bytes(b"")
     assert "rank-00001.safetensors does not match" in the_message(run_job(["eval", copy], 2))
+
+
+def test_a_stored_run_s_own_network_is_imported_only_with_trust(tmp_path):
+    closing = trained(tmp_path, "model.kind=tests.engine.own:Head")
+    for command in ("eval", "report", "hessian"):
+        assert "pass --trust-code" in the_message(run_job([command, tmp_path]))
+    assert evaluated(tmp_path, "--trust-code") == pytest.approx(json.loads(closing.out))
