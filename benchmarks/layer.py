@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from benchmarks.timing import Row, interleaved
 from benchmarks.work import Work, joined, passes, usual_precision
 from pmoe.engine.adapter import start_deepspeed
+from pmoe.engine.collectives import IN_STEP
 from pmoe.engine.exchange import AllToAll
 from pmoe.models.config import Losses, MoEConfig
 from pmoe.models.experts.mlp import Mlp, MlpExperts
@@ -58,12 +59,14 @@ def our_layer(case: Case, top_k: bool, compiled: bool = False) -> tuple[nn.Modul
         y, stats = layer(x)
         return y, stats.loss
 
-    return layer.to(world.device), torch.compile(forward, dynamic=False) if compiled else forward
+    return layer.to(world.device), torch.compile(
+        forward, dynamic=False, options=IN_STEP
+    ) if compiled else forward
 
 
 def deepspeed_moe(case: Case) -> DeepSpeedMoE:
     """With its fastest settings: no random token selection, and no sampling of the second expert."""
-    start_deepspeed()
+    start_deepspeed(joined().device)
     return DeepSpeedMoE(
         case.width,
         Mlp(case.width, case.hidden, case.width),

@@ -18,6 +18,7 @@ from pmoe.engine.collectives import GroupPeers
 from pmoe.engine.config import Config
 from pmoe.engine.state import Piece, pieces, under
 from pmoe.engine.world import World
+from pmoe.errors import UserError
 from pmoe.models.experts.base import expert_state
 from pmoe.models.network import Network
 from pmoe.models.ranks import Ranks
@@ -41,8 +42,13 @@ class _Marker(DeepSpeedMoE):
         """The groups exist already."""
 
 
-def start_deepspeed() -> None:
+def start_deepspeed(device: torch.device) -> None:
     """Lets DeepSpeed use the process group that is there."""
+    if (chosen := deepspeed.get_accelerator().device_name()) != device.type:
+        raise UserError(
+            f"DeepSpeed chose {chosen} when it was imported, but this rank is on {device.type}; "
+            f"import it after joining the ranks, or set DS_ACCELERATOR={device.type}"
+        )
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor.*", FutureWarning)
     # Otherwise it spends a minute compiling an op that only its inference uses.
@@ -61,7 +67,7 @@ class Engine:
         self.expert_peers = GroupPeers(world.groups(self.expert_ranks)[0])
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self.sharded = dict(expert_state(network))
-        start_deepspeed()
+        start_deepspeed(world.device)
         if self.sharded:
             self._mark_experts(objective)
         self.optimizer = self._optimizer()

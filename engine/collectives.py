@@ -15,6 +15,9 @@ _GROUPS: dict[str, dist.ProcessGroup] = {}
 _UNDER_WAY: dict[int, tuple[list[dist.Work], Tensor, list[Tensor]]] = {}
 traffic = {"bytes": 0}
 """What this rank's all-to-alls have sent so far."""
+IN_STEP: dict[str, Any] = {"shape_padding": False, "reorder_for_peak_memory": False}
+"""Options for `torch.compile`. Transfers are matched by their order, which Inductor is free to change. It
+decides on padding by each rank's own timings, so ranks could otherwise end up with different orders."""
 
 
 def register(group: dist.ProcessGroup) -> str:

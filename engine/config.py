@@ -42,7 +42,7 @@ class TrainConfig(Section):
     precision: Literal["fp32", "bf16"] | None = None
     """Default: bf16 on GPUs, fp32 on CPU. Weights, routers and evaluation are always fp32."""
     compile: bool | None = None
-    """Use `torch.compile`. Default: on GPUs only."""
+    """Use `torch.compile`. Default: on GPUs, unless `moe.dropless` makes the shapes vary."""
     label_smoothing: Share = 0
     """The share of each target that is spread over all classes."""
     ema: Share = 0

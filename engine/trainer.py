@@ -16,8 +16,8 @@ from pmoe.data.dataset import Batch, Dataset
 from pmoe.data.info import DataInfo
 from pmoe.engine.adapter import Engine
 from pmoe.engine.checkpoint import Checkpoint, shape_of
-from pmoe.engine.collectives import GroupPeers
-from pmoe.engine.config import Config, TrainConfig
+from pmoe.engine.collectives import IN_STEP, GroupPeers
+from pmoe.engine.config import Config
 from pmoe.engine.exchange import make_ranks
 from pmoe.engine.layout import batch_rows
 from pmoe.engine.metrics import Metrics
@@ -35,13 +35,18 @@ from pmoe.models.step import Step
 class Objective(nn.Module):
     """The mean loss over this rank's images; DeepSpeed averages the gradients over ranks."""
 
-    def __init__(self, network: Network, train: TrainConfig, device: torch.device) -> None:
+    def __init__(self, network: Network, config: Config, device: torch.device) -> None:
         super().__init__()
+        train, dropless = config.train, config.moe.dropless
         self.network, self.smoothing = network, train.label_smoothing
         self.device_type, self.bf16 = device.type, train.precision == "bf16"
         self.stats: list[RouterStats] = []
-        compiled = device.type == "cuda" if train.compile is None else train.compile
-        self.loss = torch.compile(self._loss) if compiled else self._loss
+        self.loss = self._loss
+        usual = device.type == "cuda" and not dropless
+        if usual if train.compile is None else train.compile:
+            # A sweep's runs share this code, and would use up its recompilations and then run eagerly.
+            torch.compiler.reset()
+            self.loss = torch.compile(self._loss, dynamic=None if dropless else False, options=IN_STEP)
 
     def _loss(self, images: Tensor, targets: Tensor, step: Step) -> tuple[Tensor, list[RouterStats]]:
         with torch.autocast(self.device_type, torch.bfloat16, enabled=self.bf16):
@@ -80,7 +85,7 @@ class Trainer:
             dataset.info = self._warm_start(dataset.info)
         network.to(world.device)
         self.info, self.augment = dataset.info, Augment(config.data, dataset.info)
-        self.objective = Objective(network, config.train, world.device)
+        self.objective = Objective(network, config, world.device)
         self.engine = Engine(self.objective, network, config, world, self.ranks)
         self.ema = {name: value.clone() for name, value in network.state_dict().items() if config.train.ema}
         self.steps_done = saved.manifest.step if saved else 0

@@ -50,3 +50,16 @@ def test_inductor_trains_sharded_experts_with_one_graph_for_all_steps(line):
     path, graphs, breaks = run_ranks(2, compiled_training, line)[0]
     assert (graphs, breaks) == (1, {})
     assert_plain_steps(config_of(line), path, tolerance=1e-4)
+
+
+def runs_in_one_process(world):
+    compile_ = torch.compile
+    torch.compile = lambda function, dynamic, options: compile_(function, dynamic=dynamic, backend="eager")
+    torch._dynamo.config.recompile_limit = 1
+    for size in (8, 16):
+        trajectory(world, config_of("tiny-vit train.compile=true", f"train.batch_size={size}"), steps=1)
+    return counters["stats"]["unique_graphs"]
+
+
+def test_later_runs_of_a_sweep_are_compiled_too():
+    assert run_ranks(1, runs_in_one_process) == [2]
