@@ -50,6 +50,8 @@ def meet(seconds: float) -> Meeting:
         store = dist.PrefixStore(name, store)
         if interface := _interface(store, host, is_last=rank == size - 1):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if path:
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     except (RuntimeError, OSError, ValueError) as error:
         raise UserError(
             f"rank {rank} could not meet all {size} ranks at {host}:{port} ({str(error).splitlines()[0]}); "

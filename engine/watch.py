@@ -62,7 +62,7 @@ def _say(text: str) -> None:
         sys.stderr.write(f"pmoe: {without_credentials(text)}\n")
 
 
-def _leave(code: int) -> NoReturn:
+def leave(code: int) -> NoReturn:
     """At once, since other threads may be waiting for ranks that are gone."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
@@ -86,6 +86,8 @@ class _Watcher(threading.Thread):
         self.ending = ending
         self.ended.set()
         self.join()
+        # This waits for gloo's threads, which abort the process if they are still at work as Python ends.
+        del self.group
 
     def run(self) -> None:
         try:
@@ -123,21 +125,21 @@ class _Watcher(threading.Thread):
         # A launcher kills all ranks when one exits, so none does before the message is out.
         with suppress(RuntimeError):
             self._beat(0)
-        _leave(code)
+        leave(code)
 
     def _lost(self) -> NoReturn:
         # The ranks can no longer agree on who speaks, so the first on each node does.
         try:
             (Path(tempfile.gettempdir()) / f"pmoe-lost-{self.meeting.name}").touch(exist_ok=False)
         except FileExistsError:
-            _leave(1)
+            leave(1)
         except OSError:
             pass
         _say(
             f"rank {self.meeting.rank} on {platform.node()} lost another rank, which died or was silent for "
             f"parallel.timeout={self.seconds:g} s; run the same command to go on from the last checkpoint"
         )
-        _leave(1)
+        leave(1)
 
 
 class _Job:

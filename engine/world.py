@@ -1,5 +1,6 @@
 """The ranks of this job, and how they agree."""
 
+import atexit
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -108,6 +109,9 @@ def _connect(config: ParallelConfig) -> tuple[World, int]:
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
     )
+    if size == 1:
+        # Or NCCL would warn. Several ranks do this in `guarded`, once they know that all are done.
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     tune(device)
     channels = Channel(patience), Channel(patience)
     world = World(rank, size, hardware.node_ranks(places), device, patience, *channels)

@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from pmoe.engine.watch import guarded, without_credentials
+from pmoe.engine.meeting import world_size
+from pmoe.engine.watch import guarded, leave, without_credentials
 from pmoe.launch import (
     data_commands,
     discovery,
@@ -47,3 +48,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         if on_ranks:
             discovery.adopt()
         args.run(args)
+    if on_ranks and world_size() > 1:
+        # All is written. DeepSpeed keeps its groups, whose threads could abort Python's own shutdown.
+        leave(0)
