@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# `link` and `projection` also need root.
+SUITES ?= layer shapes wrn vit heads weak data save
 
-.PHONY: install demo test test-gpu lint
+.PHONY: install demo test test-gpu lint benchmark
 
 install: $(INSTALLED)
 
@@ -20,6 +22,10 @@ test: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+benchmark: install
+	mkdir -p runs/benchmarks
+	for suite in $(SUITES); do $(BIN)/python -m benchmarks $$suite --json runs/benchmarks/$$suite.json || exit; done
 
 lint: install
 	$(BIN)/ruff check .

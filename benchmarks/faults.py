@@ -19,20 +19,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.jobs import ADDRESSES, FORKS, Ended, Job, Rank, Unavailable, enter, run_job, system, two_nodes
+from benchmarks.jobs import FORKS, Ended, Job, Rank, run_job
+from benchmarks.wire import ADDRESSES, Unavailable, enter, system, two_nodes
 from pmoe.engine import checkpoint, metrics
 
 RECIPE = (
-    *(
-        "train",
-        "tiny-vit",
-        "moe.router=top_k",
-        "model.drop_path=0.1",
-        "data.flip=true",
-        "train.batch_size=16",
-    ),
-    *("optim.name=adamw", "optim.lr=1e-3", "train.ema=0.9", "eval.every=0", "checkpoint.every=2"),
-    "data.test_samples=50",
+    "train tiny-vit moe.router=top_k model.drop_path=0.1 data.flip=true data.test_samples=50 "
+    "train.batch_size=16 train.ema=0.9 optim.name=adamw optim.lr=1e-3 eval.every=0 checkpoint.every=2"
 )
 LAYOUTS = [(1, 1), (2, 1), (2, 2), (4, 2), (4, 4)]
 MOMENTS = ("start", "train", "train", "save", "save")
@@ -51,7 +44,7 @@ class Trial:
     def __init__(self, folder: Path, faults: int, seed: int) -> None:
         self.folder, self.random, self.counts = folder, random.Random(seed), Counter[str]()
         self.run, self.steps = folder / "run", STEPS_A_FAULT * (faults + 3)
-        self.recipe = (*RECIPE, f"train.steps={self.steps}")
+        self.recipe = (*RECIPE.split(), f"train.steps={self.steps}")
         unbroken = run_job([*self.recipe, f"run.dir={folder / 'unbroken'}", "checkpoint.every=0"])
         expect(unbroken.codes == [0], unbroken, "the unbroken run to finish")
         self.batches = dict(unbroken.batches)

@@ -1,20 +1,16 @@
 """Jobs to inject faults into: the real command line, on ranks forked from a server that has imported it."""
 
-import ctypes
 import itertools
 import json
 import multiprocessing
 import os
-import secrets
 import shutil
 import socket
-import subprocess
 import tempfile
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -22,8 +18,6 @@ from tqdm import tqdm
 
 FORKS = multiprocessing.get_context("forkserver")
 HANG_SECONDS = 180
-ADDRESSES = ("10.213.0.1", "10.213.0.2")
-"""Of the two network namespaces, which reach nothing but each other."""
 
 
 def free_port() -> int:
@@ -158,36 +152,3 @@ class Ended(NamedTuple):
 def run_job(argv: Sequence[object], ranks: int | Sequence[Rank] = 1) -> Ended:
     with Job(argv, ranks) as job:
         return job.end()
-
-
-class Unavailable(Exception):
-    """This needs root, or a tool that is not installed."""
-
-
-def system(*words: object) -> None:
-    try:
-        subprocess.run([str(word) for word in words], check=True, capture_output=True)
-    except (FileNotFoundError, subprocess.CalledProcessError) as error:
-        raise Unavailable(f"cannot run {' '.join(map(str, words[:3]))} here") from error
-
-
-@contextmanager
-def two_nodes() -> Iterator[list[str]]:
-    """The names of two network namespaces, each with one end, `wire`, of a link."""
-    nodes = [f"pmoe-{secrets.token_hex(4)}" for _ in ADDRESSES]
-    with ExitStack() as stack:
-        for node in nodes:
-            system("ip", "netns", "add", node)
-            stack.callback(system, "ip", "netns", "delete", node)
-        system("ip", "-n", nodes[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", nodes[1])
-        for node, address in zip(nodes, ADDRESSES, strict=True):
-            system("ip", "-n", node, "address", "add", f"{address}/24", "dev", "wire")
-            for link in ("lo", "wire"):
-                system("ip", "-n", node, "link", "set", link, "up")
-        yield nodes
-
-
-def enter(node: str) -> None:
-    with Path("/run/netns", node).open() as file:
-        if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0):
-            raise OSError(ctypes.get_errno(), f"cannot enter {node}")

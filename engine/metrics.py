@@ -110,7 +110,7 @@ class Log:
                 self.warned.add(layer)
                 self.say(
                     f"warning: at step {step}, {starved} of the {len(use)} experts in {layer} are all but "
-                    "unused; raise moe.losses.importance and moe.losses.load, or set moe.bias_rate"
+                    "unused; raise moe.losses.importance or, under top_k, set moe.bias_rate"
                 )
 
     def flush(self) -> None:

@@ -3,22 +3,16 @@
 import multiprocessing
 import os
 import pickle
-import socket
 import time
 import traceback
 from multiprocessing.connection import wait
+from unittest.mock import patch
 
+from benchmarks.jobs import FORKS, free_port
 from pmoe.engine.config import ParallelConfig
 
-FORKS = multiprocessing.get_context("forkserver")
 # An optimizer imports torch._dynamo when it is made, which takes seconds.
 FORKS.set_forkserver_preload(["pmoe.engine.loop", "torch._dynamo", "pytest", "hypothesis"])
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _rank(env, pipe, function, args):
@@ -45,7 +39,9 @@ def run_ranks(size, function, *args, timeout=400, device="cpu"):
             ours, theirs = context.Pipe(duplex=False)
             env = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "DS_ACCELERATOR": device}
             processes.append(context.Process(target=_rank, args=(env, theirs, function, args)))
-            processes[-1].start()
+            # A spawned rank imports DeepSpeed, which picks its device, as it unpickles `function`.
+            with patch.dict(os.environ, DS_ACCELERATOR=device):
+                processes[-1].start()
             theirs.close()
             pipes[ours] = rank
         deadline = time.monotonic() + timeout

@@ -6,8 +6,8 @@ constant, whose product with each tap is computed once. That background fills in
 does.
 
 E experts, L of them on this rank, G routing groups, S patches a group, C slots an expert and group,
-P pixels a patch, M = G x C x P, K kernel taps, I input channels, O output channels an expert,
-Y x X the map, A = Y x X.
+P pixels a patch, M = G x C x P, R = L x M, K kernel taps, I input channels, O output channels
+an expert, Y x X the map, A = Y x X.
 """
 
 import torch
@@ -79,9 +79,8 @@ class ConvExperts(Experts):
         y, tap_LKO = rows.collect(y_LMW.view(-1, outputs)).split([map_rows, local * taps])
 
         # The background fills the taps that land on the map and that no routed pixel has filled.
-        filled = y.new_zeros(map_rows, taps).scatter_add(
-            0, row_LMK.view(-1, taps), y.new_ones(row_LMK.shape).view(-1, taps)
-        )
+        row_RK = row_LMK.flatten(0, 1)
+        filled = y.new_zeros(map_rows, taps).scatter_add(0, row_RK, y.new_ones(row_RK.shape))
         unfilled = F.pad((target_AK.flip(1) < area).to(y.dtype), (0, 0, 0, 1)) - filled.view(
             -1, area + 1, taps
         )

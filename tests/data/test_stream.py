@@ -1,4 +1,5 @@
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -164,3 +165,14 @@ def test_the_embedded_digits_are_balanced_and_padded_evenly():
     assert plain.labels[:5].tolist() == [7, 2, 1, 0, 4]
     assert torch.equal(padded.images[..., 2:30, 2:30], plain.images)
     assert padded.images.sum() == plain.images.sum()
+
+
+@pytest.mark.parametrize(("split", "firsts"), [("train", [0, 10, 100, 110]), ("test", [50, 150])])
+def test_shards_of_format_version_1_open_whole(split, firsts):
+    stored = dataset(Path(__file__).with_name("version-1"))
+    batch = whole(stored, split)
+    order = batch.images[:, 0, 0, 0].argsort()
+    ramp = torch.arange(48).view(4, 4, 3).permute(2, 0, 1)
+    assert batch.images[order].tolist() == [(ramp + first).tolist() for first in firsts]
+    names = [stored.info.classes[label] for label in batch.labels[order]]
+    assert names == ["cat" if first < 100 else "dog" for first in firsts]

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from benchmarks.faults import Trial
-from benchmarks.jobs import Job, Rank, Unavailable, run_job, system
+from benchmarks.jobs import Job, Rank, run_job
+from benchmarks.wire import Unavailable, system
 from pmoe.data.prepare import prepare
 from pmoe.engine import metrics, signals, watch
 from pmoe.engine.trainer import Trainer

@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.jobs import ADDRESSES, Rank, Unavailable, free_port, run_job, two_nodes, wait_for
+from benchmarks.jobs import Rank, free_port, run_job, wait_for
+from benchmarks.wire import ADDRESSES, Unavailable, two_nodes
 from tests.launch.runs import ENDLESS, argv, losses, saved_steps, trained
 
 BIN = Path(sys.executable).parent
