@@ -43,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse(sys.argv[1:] if argv is None else argv)
     # Or torch's C++ would print a stack on every rank for what ends in one message here.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # The profiler would announce itself on every rank, and call a machine with no GPU an error.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     on_ranks = "ranks" in args
     with guarded(on_ranks):
         if on_ranks:
