@@ -40,7 +40,7 @@ def run(device: torch.device) -> Iterator[Row]:
         if RATE in os.environ:
             row["floor_ms"] = sent * 8 / (int(os.environ[RATE]) * 1000)
         yield row | interleaved(
-            layers | {"peer_duplex": _with_our_transport(layers["peer"])}, device, rounds=3
+            layers | {"peer_duplex": _with_our_transport(layers["peer"])}, device, seconds=30, rounds=3
         )
     # Four blocks, as each further pair only adds the same again to both sides.
     row = vit.compare("vit step, fine", CASES["fine"]._replace(images=32), 32, "model.depth=4")

@@ -22,7 +22,5 @@ SHAPES = {
 
 def run(device: torch.device) -> Iterator[Row]:
     for name, case in SHAPES.items():
-        yield {
-            "case": name,
-            **interleaved(contenders(case, device) | {"floor": matmuls(case, device)}, device, 2),
-        }
+        works = contenders(case, device) | {"floor": matmuls(case, device)}
+        yield {"case": name, **interleaved(works, device, seconds=8)}
