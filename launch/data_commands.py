@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -97,7 +98,7 @@ def _prepare(args: argparse.Namespace) -> None:
     _clean_up_when_terminated()
     options = ("size", "grey", "encoding", "validation", "test", "shard_samples", "workers")
     manifest = prepare(args.kind, args.out, args.source, **{name: getattr(args, name) for name in options})
-    print(f"Wrote {_summary(manifest)}. Train with data.shards={args.out}")
+    print(f"Wrote {_summary(manifest)}. Train with data.shards={shlex.quote(str(args.out))}")
 
 
 def _index(args: argparse.Namespace) -> None:
@@ -111,7 +112,7 @@ def _index(args: argparse.Namespace) -> None:
         print(
             f"Note: with no --test, runs set aside a fixed {TEST_SHARE:.0%} of the images as the test split."
         )
-    print(f"Indexed {_summary(manifest)}. Train with data.shards={args.out}")
+    print(f"Indexed {_summary(manifest)}. Train with data.shards={shlex.quote(str(args.out))}")
 
 
 def _verify(args: argparse.Namespace) -> None:

@@ -65,9 +65,12 @@ def _scale(args: argparse.Namespace) -> None:
     points = scaling.plan(config, args.ranks, args.expert_ranks, args.experts, node_ranks)
     if args.measure or world_size() > 1:
         from pmoe.engine.world import join
+
+        # First, as DeepSpeed chooses its device when it is imported.
+        world = join(points[0].config.parallel)
         from pmoe.studies.scaling_run import measure_pending
 
-        measure_pending(points, out, join(points[0].config.parallel), args.steps)
+        measure_pending(points, out, world, args.steps)
         return
 
     if not (out / "points").is_dir() and out.is_dir() and any(out.iterdir()):
