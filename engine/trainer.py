@@ -92,6 +92,10 @@ class Trainer:
         if saved:
             saved.fill(self.engine.moment_pieces() + self._pieces("ema", self.ema))
             self.engine.set_steps_done(self.steps_done)
+        # A rate of 0 freezes fitted routers, but their gradients would still count in clipping the rest.
+        for layer in self.layers.values() if self.schedule.router_steps else ():
+            for parameter in layer.router.parameters():
+                parameter.register_hook(lambda grad: grad * (self.steps_done < self.schedule.router_steps))
 
     def _warm_start(self, info: DataInfo) -> DataInfo:
         config, world = self.config, self.world

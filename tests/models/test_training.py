@@ -5,6 +5,7 @@ import torch
 
 from pmoe.data.dataset import open_dataset
 from pmoe.engine import metrics
+from pmoe.engine import metrics
 from pmoe.engine.checkpoint import find, shape_of
 from pmoe.engine.trainer import Trainer
 from pmoe.models.config import ROUTERS
@@ -39,6 +40,9 @@ def test_separate_training_fits_the_routers_to_the_closed_form_and_then_freezes_
     assert torch.equal(last.router.weight, fitted.router.weight)
     assert torch.equal(last.experts.w2, start.experts.w2)
     assert not torch.equal(last.experts.w1, start.experts.w1)
+    logged = metrics.read(tmp_path)[-1]
+    assert logged["moe/moe/router_grad_norm"] == 0
+    assert logged["train/grad_norm"] == pytest.approx(logged["moe/moe/expert_grad_norm"], rel=1e-5)
 
 
 def check_average(world):
