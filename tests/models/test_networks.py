@@ -20,7 +20,7 @@ NETWORKS = {
     "vit, dropless": f"{VIT} moe.router=top_k moe.form=shazeer moe.dropless=true moe.bias_rate=0.01",
     "wrn": f"{WRN} moe.patch=2 moe.kernel=3",
     "wrn, top-k in groups": f"{WRN} moe.router=top_k moe.group=2 moe.blocks=[0,-1]",
-    "resnet, sparse": "cifar10-resnet18-sparse",
+    "resnet, sparse": "cifar10-resnet18-sparse moe.uniform_steps=0",
     "two layers": "collage-joint model.patch=4 moe.router_std=0.5 model.init_std=1",
 }
 
@@ -76,7 +76,7 @@ def test_parameter_counts_are_the_published_ones(recipe, shape, count):
     ],
 )
 def test_the_three_resnet_heads_are_matched_in_size(head, count):
-    total = count_of(f"cifar10-resnet18-{head}", Shape(3, 32, 32, 10))
+    total = count_of(f"cifar10-resnet18-{head} moe.input_norm=false", Shape(3, 32, 32, 10))
     assert total == 11_168_832 + count
     assert round(total / 1e6, 2) == 11.44
 
