@@ -5,7 +5,6 @@ import torch
 
 from pmoe.data.dataset import open_dataset
 from pmoe.engine import metrics
-from pmoe.engine import metrics
 from pmoe.engine.checkpoint import find, shape_of
 from pmoe.engine.trainer import Trainer
 from pmoe.models.config import ROUTERS

@@ -151,7 +151,9 @@ def test_every_shipped_study_runs_at_a_toy_size(name, shards, tmp_path):
     assert all(row[column] for row in rows for column in ["accuracy", "flops", *COLUMNS.get(name, [])])
     assert (tmp_path / "success.png").exists() == (name in ("collage-l", "collage-experts", "patterns"))
     if name == "heads":
-        assert [round(int(row["parameters"]) / 1e6, 2) for row in table(tmp_path, "inference")] == [11.44] * 3
+        counts = [int(row["parameters"]) for row in table(tmp_path, "inference")]
+        # The paper's, and the routers' LayerNorm.
+        assert counts == [11_436_618, 11_440_784 + 1024, 11_444_880 + 1024]
     if "all-patches" in (models := {row["model"]: tmp_path / row["run"] for row in rows}):
         (layer,) = checkpoint.find(models["all-patches"]).network().moe_layers().values()
         assert layer.config.capacity == layer.router.patches
