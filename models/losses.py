@@ -92,6 +92,7 @@ def load(scores: Scores) -> Tensor:
 def switch(scores: Scores) -> Tensor:
     """Fedus et al. 2022, eq. 4."""
     first_GS1 = scores.logits_GSE.argmax(2, keepdim=True) if scores.votes is None else scores.votes.first_GS1
+    # Not a scatter onto zeros, which torch 2.11's Inductor turns into integers.
     expert_E = torch.arange(scores.logits_GSE.shape[2], device=first_GS1.device)
     first_GSE = (first_GS1 == expert_E).to(scores.logits_GSE.dtype)
     overlap_G = (scores.mean(first_GSE) * scores.mean(scores.probability_GSE)).sum(1)

@@ -121,5 +121,6 @@ class ConvExperts(Experts):
         target_NW = to_patches(target_AK.T.unflatten(1, self.size)[None], self.patch)[0]
         first_LG1 = torch.arange(local * groups, device=index_LGC.device).view(local, groups, 1) * group
         start_LGC = (first_LG1 + index_LGC // self.patches) * (area + 1)
+        # Not advanced indexing, whose strides torch 2.11's tracer gets wrong.
         own_LGCW = target_NW.index_select(0, index_LGC.flatten() % self.patches).unflatten(0, index_LGC.shape)
         return (own_LGCW + start_LGC[..., None]).reshape(local, -1, taps)
