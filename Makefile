@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/pmoe report runs/demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

@@ -39,7 +39,8 @@ def load_image(path: str | Path, info: DataInfo) -> Tensor:
         data = Path(path).read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}); give the path of an image file") from None
-    stored = pixels(data, str(path), (info.channels, *(info.stored_size or (info.height, info.width))))
+    shape = (info.channels, *(info.stored_size or (info.height, info.width)))
+    stored = pixels(data, str(path), shape, info.pixel_range)
     return to_model_size(torch.from_numpy(stored.copy())[None], info)[0]
 
 

@@ -1,12 +1,11 @@
 """The `data` section of a recipe. It imports nothing heavy, so that a mistake is reported at once."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
-from pydantic import Field, field_serializer, model_validator
+from pydantic import Field, model_validator
 
-from pmoe.data.addresses import public
-from pmoe.section import Section
+from pmoe.address import Address
+from pmoe.section import LocalPath, Section
 
 DERIVED_TASKS = ("collage", "vehicles", "patterns")
 
@@ -18,24 +17,24 @@ class DataConfig(Section):
         {"shards", "workers", "cache_dir", "cache_gb", "retries"}
     )
 
-    shards: str = Field("digits", min_length=1)
+    shards: Address = Address("digits")
     """Folder or URL with a manifest, or `digits` for the embedded digits."""
     workers: int = Field(2, ge=0, le=256)
     """Threads a rank that read ahead; 0 reads on demand. Raise it for JPEG shards."""
-    cache_dir: str | None = None
+    cache_dir: LocalPath | None = None
     """Where a node's ranks share downloaded shards; by default under the temporary folder."""
-    cache_gb: float = Field(20.0, gt=0)
+    cache_gb: float = Field(20.0, gt=0, le=1e9)
     """Size of that cache, past which the shards used longest ago are removed."""
     retries: int = Field(8, ge=0)
     """Further tries of a failed download."""
 
     task: str = "classes"
     """`classes`, attributes (`Smiling+Eyeglasses`), `spurious`, `collage`, `vehicles` or `patterns`."""
-    samples: int | None = Field(None, gt=0)
+    samples: int | None = Field(None, gt=0, le=2**40)
     """Train on a seeded, class-balanced subset of this size; for a derived set, how many to make."""
-    test_samples: int | None = Field(None, gt=0)
+    test_samples: int | None = Field(None, gt=0, le=2**40)
     """Likewise for the test split, but the same for every seed."""
-    validation: int = Field(0, ge=0)
+    validation: int = Field(0, ge=0, le=2**40)
     """Training images to set aside for validation, the same for every seed."""
 
     grid: int = Field(4, ge=2, le=32)
@@ -44,7 +43,7 @@ class DataConfig(Section):
     """Brightness of the animals in `vehicles`."""
     pattern_side: int = Field(8, ge=2, le=64)
     """Side of a pattern, in pixels."""
-    pattern_clusters: int = Field(16, ge=1)
+    pattern_clusters: int = Field(16, ge=1, le=4096)
     """Clusters that the distracting patterns come from."""
     pattern_spread: float = Field(0.05, ge=0, le=1)
     """Size of the noise around a cluster's centre."""
@@ -57,7 +56,7 @@ class DataConfig(Section):
     """Pad smaller images with black to this side."""
     resize: int | None = Field(None, gt=0, le=2048)
     """Scale the images to this side."""
-    crop: int = Field(0, ge=0)
+    crop: int = Field(0, ge=0, le=2048)
     """Padding of the random crop; 0 is off."""
     resized_crop: float | None = Field(None, gt=0, le=1)
     """Smallest share of the area that a random resized crop keeps, often 0.08."""
@@ -74,13 +73,6 @@ class DataConfig(Section):
     def rows_together(self) -> int:
         """Rows of a batch that must stay on one rank: mixup pairs rows 2i and 2i + 1."""
         return 2 if self.mixup else 1
-
-    @field_serializer("shards")
-    def _without_credentials(self, shards: str) -> str:
-        return public(shards)
-
-    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
-        return iter(self.model_dump().items())
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

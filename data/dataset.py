@@ -51,14 +51,17 @@ class Dataset:
     ) -> None:
         self.config, self.seed, self.splits, self.fingerprint = config, seed, splits, fingerprint
         self.info = _sized(info, config)
-        self.counts = {name: len(split) for name, split in splits.items()}
         self.sample_bytes = max(i.channels * i.height * i.width for i in (info, self.info))
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {name: len(split) for name, split in self.splits.items()}
 
     def train_batches(
         self, batch_size: int, rows: Sequence[int], start_step: int
     ) -> Generator[Batch, None, None]:
         """The given rows of every step's global batch, from `start_step` on, without end."""
-        split = self._split("train")
+        split = self.split("train")
         if batch_size > len(split):
             raise UserError(
                 f"train.batch_size={batch_size} is more than the {len(split)} training images; lower it"
@@ -78,7 +81,7 @@ class Dataset:
         self, split: str, batch_size: int, rank: int, world: int
     ) -> Generator[Batch, None, None]:
         """This rank's share of a split. All ranks get equally many full batches, or some would wait."""
-        count = len(samples := self._split(split))
+        count = len(samples := self.split(split))
         steps = math.ceil(count / (world * batch_size))
         mine = np.arange(count * rank // world, count * (rank + 1) // world)
         ids = np.append(mine, np.full(steps * batch_size - len(mine), -1)).reshape(steps, batch_size)
@@ -87,7 +90,7 @@ class Dataset:
             samples, (ids[i : i + together] for i in range(0, steps, together)), keep_size=False
         )
 
-    def _split(self, name: str) -> Split:
+    def split(self, name: str) -> Split:
         if name not in self.splits:
             raise UserError(f"the data has no {name} split; it has {', '.join(self.splits)}")
         return self.splits[name]
@@ -167,13 +170,29 @@ def _stored(config: DataConfig) -> tuple[DataInfo, dict[str, Split], list[str], 
     """The data before any task: its description, splits, attributes and fingerprint."""
     if config.shards == "digits":
         info, held, content = embedded_digits()
-        return info, dict(held), [], content
+        return info, dict(held), [], _short(content)
     storage = Storage(config)
     manifest = storage.manifest()
     described = manifest.model_dump(include={"classes", "mean", "std"})
     info = DataInfo(**described, **manifest.layout.model_dump(exclude={"raw"}))
-    splits = {name: Sharded(storage, shards, manifest.layout) for name, shards in manifest.splits.items()}
-    return info, dict(splits), manifest.attributes, manifest.fingerprint()
+    splits: dict[str, Split] = {
+        name: Sharded(storage, shards, manifest.layout, manifest.hashes.get(name))
+        for name, shards in manifest.splits.items()
+    }
+    fingerprint = manifest.fingerprint()
+    if manifest.hashes and (config.validation or "test" not in splits):
+        # The same shards in version 1 set other images aside.
+        fingerprint += " held out by content"
+    return info, splits, manifest.attributes, _short(fingerprint)
+
+
+def _short(fingerprint: str) -> str:
+    return hashlib.sha256(fingerprint.encode()).hexdigest()[:16]
+
+
+def fingerprint_of(config: DataConfig) -> str:
+    """That of `open_dataset`, for the price of the manifest alone."""
+    return "patterns" if config.task == "patterns" else _stored(config)[-1]
 
 
 def open_dataset(config: DataConfig, seed: int) -> Dataset:
@@ -189,4 +208,4 @@ def open_dataset(config: DataConfig, seed: int) -> Dataset:
         info, splits = select(config, seed, info, stored, attributes)
     if "test" not in splits:
         raise UserError(f"data.task={config.task} needs shards with a test split; index them with --test")
-    return Dataset(config, seed, info, splits, hashlib.sha256(fingerprint.encode()).hexdigest()[:16])
+    return Dataset(config, seed, info, splits, fingerprint)

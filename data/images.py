@@ -1,10 +1,15 @@
 """Image files to pixels. Preparing, indexing, training and predicting all go through here."""
 
+import hashlib
 import io
+import re
+import struct
 import warnings
+import zlib
+from contextlib import suppress
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from pmoe.errors import UserError
 
@@ -15,13 +20,31 @@ FORMATS = ("JPEG", "PNG", "PPM", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
 ENDINGS = frozenset(
     ("jpg", "jpeg", "jpe", "jfif", "png", "ppm", "pgm", "pbm", "webp", "bmp", "gif", "tif", "tiff", "avif")
 )
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+HASH_SIZE = (64, 64)
+"""A JPEG is hashed as it is decoded for this size, so that the size stored does not change its split."""
 
-# Our own limit is lower, and its message is the only one wanted.
+Decoded = Image.Image | np.ndarray
+"""An upright image, grey or RGB; or, if it is deeper than 8 bits, its values as `[height, width, ...]`."""
+PixelRange = tuple[float, float]
+"""The values of deep images that become black and white."""
+
+# Our own limit is lower than Pillow's, and faults in metadata are none of the user's concern.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
 
 def refuse_html(start: bytes, name: str) -> None:
-    if any(tag in start[:256].lower() for tag in (b"<!doctype html", b"<html")):
+    if re.match(rb"(?is)(\xef\xbb\xbf)?\s*(<.*)?<(!doctype )?html", start[:256]):
         raise UserError(
             f"{name} is an HTML page, probably a quota or login page saved by a failed download; "
             "download it again"
@@ -33,35 +56,103 @@ def refuse_large(size: int, name: str) -> None:
         raise UserError(f"{name} has {size:,} bytes, past the limit of {MAX_BYTES:,}; shrink or remove it")
 
 
-def decode(data: bytes, name: str, size: tuple[int, int] | None = None) -> Image.Image:
-    """Upright, 8 bits deep, grey or RGB. A JPEG much larger than `size` is shrunk while it is decoded."""
+def decode(data: bytes, name: str, size: tuple[int, int] | None = None) -> Decoded:
+    """A JPEG much larger than `size` is shrunk while it is decoded."""
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        if size:
-            image.draft(None, (2 * max(size), 2 * max(size)))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _eight_bits(image)
+        try:
+            return _decode(data, size)
+        except (OSError, SyntaxError, ValueError):
+            if not data.startswith(PNG_SIGNATURE):
+                raise
+            return _decode(_png_without_metadata(data), size)
     except Image.DecompressionBombError:
         raise UserError(f"{name} is past the limit of {MAX_PIXELS:,} pixels; shrink or remove it") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except Exception as error:  # Pillow's parsers raise whatever a damaged file leads them to.
         refuse_html(data, name)
         cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise UserError(f"{name} is not a readable image ({cause}); replace or remove it") from None
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no known range")
-    if image.mode.startswith("I"):
-        # Pillow's conversion would clip 16-bit values at 255, leaving white.
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+def _decode(data: bytes, size: tuple[int, int] | None) -> Decoded:
+    file = Image.open(io.BytesIO(data), formats=FORMATS)
+    if file.width * file.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if size:
+        file.draft(None, (2 * max(size), 2 * max(size)))
+    deep_colour = file.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in file.tile)
+    deep_colour &= file.format in ("PNG", "TIFF") and "LA;" not in str(file.tile)
+    image = _upright(file)
+    if deep_colour:
+        return np.asarray(image).astype(np.uint16) << 8 | _low_bytes(data)
+    if image.mode.startswith(("I", "F")):
+        return np.asarray(image)
+    return _opaque(image)
+
+
+def _upright(image: ImageFile.ImageFile) -> Image.Image:
+    image.load()
+    # Not `exif_transpose`, which writes all the other tags anew, and fails on any that is malformed.
+    with suppress(Exception):
+        return image.transpose(UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
+    return image
+
+
+def _low_bytes(data: bytes) -> np.ndarray:
+    """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low one."""
+
+    def swapped(mode: str) -> str:
+        return mode[:-1] + ("L" if mode.endswith("B") else "B")
+
+    image = Image.open(io.BytesIO(data), formats=FORMATS)
+    image.tile = [
+        tile._replace(args=(swapped(args[0]), *args[1:]) if isinstance(args, tuple) else swapped(str(args)))
+        for tile, args in ((tile, tile.args) for tile in image.tile)
+    ]
+    return np.asarray(_upright(image))
+
+
+def _png_without_metadata(data: bytes) -> bytes:
+    """Viewers pass over an optional chunk that is damaged or huge, where Pillow refuses the image."""
+    chunks, at = [PNG_SIGNATURE], len(PNG_SIGNATURE)
+    while at + 12 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, at)
+        chunk = data[at : (at := at + 12 + length)]
+        intact = zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]
+        if kind[:1].isupper() or (kind in (b"tRNS", b"eXIf") and intact):
+            chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _opaque(image: Image.Image) -> Image.Image:
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         # The colour under a transparent pixel is arbitrary. Viewers show white.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)
+
+
+def default_range(floats: bool) -> PixelRange:
+    return (0, 1) if floats else (0, 2**16)
+
+
+def eight_bits(image: Decoded, pixel_range: PixelRange | None) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image
+    low, high = pixel_range or default_range(image.dtype.kind == "f")
+    values = np.nan_to_num((image.astype(np.float64) - low) * (256 / (high - low))).clip(0, 255)
+    if image.shape[2:] == (4,):
+        values[..., 3] = image[..., 3] >> 8
+    return _opaque(Image.fromarray(values.astype(np.uint8)))
+
+
+def content_hash(image: Decoded) -> int:
+    """Equal for files with the same pixels, whatever their names, formats and metadata."""
+    values = np.asarray(image)
+    if values.ndim == 3 and np.array_equal(values[0, :, 0], values[0, :, 1]) and not np.diff(values).any():
+        # A grey image that was saved in colour.
+        values = values[..., 0]
+    values = np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
+    return int.from_bytes(hashlib.sha256(str(values.shape).encode() + values.data).digest()[:8])
 
 
 def fit(image: Image.Image, shape: tuple[int, int, int]) -> np.ndarray:
@@ -73,5 +164,5 @@ def fit(image: Image.Image, shape: tuple[int, int, int]) -> np.ndarray:
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def pixels(data: bytes, name: str, shape: tuple[int, int, int]) -> np.ndarray:
-    return fit(decode(data, name, shape[1:]), shape)
+def pixels(data: bytes, name: str, shape: tuple[int, int, int], pixel_range: PixelRange | None) -> np.ndarray:
+    return fit(eight_bits(decode(data, name, shape[1:]), pixel_range), shape)

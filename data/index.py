@@ -1,35 +1,49 @@
 """`pmoe data index`: a manifest and indexes for WebDataset shards that another tool wrote."""
 
-import itertools
-import json
-import tarfile
+import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from braceexpand import braceexpand
 
-from pmoe.data import images
-from pmoe.data.addresses import allowed, is_remote, public
+from pmoe import folders
+from pmoe.address import Address
+from pmoe.data import foreign, images, labels, manifest
 from pmoe.data.config import DataConfig
-from pmoe.data.manifest import MAX_SIDE, RECORD, Layout, Manifest
-from pmoe.data.reader import TAR_BLOCK
-from pmoe.data.storage import download
-from pmoe.data.writer import Indexed, count_values, in_parallel, seal, staging, write_manifest
+from pmoe.data.download import allowed, download
+from pmoe.data.images import PixelRange
+from pmoe.data.manifest import HASH, MAX_SIDE, RECORD, Layout, Manifest, Shard, StoredFile
+from pmoe.data.survey import Findings, Say, check_options, describe, survey
+from pmoe.data.writer import Indexed, add_checksums, moments, write_manifest, write_table
 from pmoe.errors import UserError
+from pmoe.processes import in_parallel
 
-MAX_CLASSES = 100_000
-LABEL_NAMES = ("cls", "cls2", "class", "label", "cls.txt", "label.txt")
+MAX_SHARDS = 1_000_000
+
+
+class Reading(NamedTuple):
+    size: int | None
+    grey: bool
+    image_field: str | None
+    label_field: str | None
 
 
 class Scanned(NamedTuple):
-    indexed: Indexed
+    tar: StoredFile
+    records: np.ndarray
+    """Their labels are places in `seen`."""
+    seen: dict[str, str]
+    """Each label as it is written, with a sample to name."""
     forms: dict[Layout, str]
-    """Each way that an image is stored, with a sample to name."""
-    classes: int
+    """Each way that an image is stored, likewise."""
+    moments: np.ndarray
+    hashes: np.ndarray
+    findings: Findings
 
 
 def index(
@@ -38,181 +52,141 @@ def index(
     *,
     size: int | None = None,
     grey: bool = False,
+    pixel_range: PixelRange | None = None,
+    skip_damaged: bool = False,
     names: Path | None = None,
+    labels_are: str | None = None,
+    image_field: str | None = None,
+    label_field: str | None = None,
     workers: int = 1,
+    say: Say = print,
 ) -> Manifest:
     """The shards stay where they are. Every image is decoded once, for the mean and to find faults now."""
-    if size and size > MAX_SIDE:
-        raise UserError(f"--size {size} is past the limit of {MAX_SIDE}; lower it")
-    classes = _class_names(names) if names else []
-    shards = [
-        (split, address) for split, patterns in urls.items() for p in patterns for address in _expand(p)
-    ]
+    check_options(size, pixel_range)
+    listed = labels.read_names(names) if names else None
+    shards = [(split, each) for split, patterns in urls.items() for p in patterns for each in _expand(p)]
     address, times = Counter(address for _, address in shards).most_common(1)[0]
     if times > 1:
         raise UserError(f"{address} is given {times} times; give each shard once, in one split")
-    with staging(out, may_hold_files=True) as stage:
-        jobs = [
-            partial(_scan, address, out, stage / f"{split}-{number:06d}.index", size, grey, classes)
-            for number, (split, address) in enumerate(shards)
-        ]
-        scans = in_parallel(jobs, workers, "Indexing")
+    indexes = [f"{split}-{number:06d}.index" for number, (split, _) in enumerate(shards)]
+    # The folder of the shards is the usual place for their manifest.
+    inside = any(not address.scheme and Path(address).is_relative_to(out.absolute()) for _, address in shards)
+    with folders.staged(out, folders.Output("shards", lambda _: inside, whole=True), manifest.NAME) as stage:
+        folders.refuse_to_replace(out, [manifest.NAME, *indexes, *map(manifest.hashes_name, urls)])
+        reading = Reading(size, grey, image_field, label_field)
+
+        def scan_all(pixel_range: PixelRange | None) -> list[Scanned]:
+            jobs = [
+                partial(_scan, address, out, stage / f"{number}.download", reading, pixel_range)
+                for number, (_, address) in enumerate(shards)
+            ]
+            return in_parallel(jobs, workers, "Indexing")
+
+        scans, pixel_range = survey(scan_all, pixel_range, skip_damaged, say)
+        _refuse_copies([address for _, address in shards], scans)
         layout = _common({form: sample for scan in scans for form, sample in scan.forms.items()}, grey)
+        seen = {label: sample for scan in reversed(scans) for label, sample in scan.seen.items()}
+        classes, places = labels.resolve(seen, listed, labels_are)
+
         splits: dict[str, list[Indexed]] = {split: [] for split in urls}
-        for (split, _), scan in zip(shards, scans, strict=True):
-            splits[split].append(scan.indexed._replace(histogram=scan.indexed.histogram[: layout.channels]))
-        classes = classes or list(map(str, range(max(scan.classes for scan in scans))))
-        return write_manifest(stage, splits, layout, classes, [])
+        its_labels: dict[str, list[np.ndarray]] = {split: [] for split in urls}
+        for (split, _), name, scan in zip(shards, indexes, scans, strict=True):
+            scan.records["label"] = np.array([places[label] for label in scan.seen])[scan.records["label"]]
+            shard = Shard(
+                count=len(scan.records), tar=scan.tar, index=write_table(stage / name, scan.records)
+            )
+            splits[split].append(Indexed(shard, scan.moments[:, : layout.channels], scan.hashes))
+            its_labels[split].append(scan.records["label"])
+        hashes = {split: np.concatenate([shard.hashes for shard in own]) for split, own in splits.items()}
+        describe(classes, {split: np.concatenate(own) for split, own in its_labels.items()}, hashes, say)
+        return write_manifest(
+            stage, splits, layout.model_copy(update={"pixel_range": pixel_range}), classes, []
+        )
 
 
-def _class_names(file: Path) -> list[str]:
-    try:
-        return [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
-    except (OSError, UnicodeDecodeError) as error:
+def _expand(pattern: str) -> Iterator[Address]:
+    if (url := allowed(pattern)).has_credentials:
         raise UserError(
-            f"cannot read --classes {file} ({error}); give UTF-8 text with a name a line"
-        ) from None
-
-
-def _expand(pattern: str) -> Iterator[str]:
-    if public(allowed(pattern)) != pattern:
-        raise UserError(
-            f"{public(pattern)} has credentials, which a manifest must not hold; index a local copy "
+            f"{url} has credentials, which a manifest must not hold; index a local copy "
             "with --out set to its folder, upload that, and put the credentials in data.shards"
         )
+    if _count(url) > MAX_SHARDS:
+        raise UserError(f"{url} names over {MAX_SHARDS:,} shards, which is the limit; check its range")
     try:
-        addresses = list(braceexpand(pattern))
+        addresses = list(map(Address, braceexpand(url)))
     except ValueError:
-        raise UserError(f"{pattern} has unbalanced braces; write a range as {{000..009}}") from None
+        raise UserError(f"{url} has unbalanced braces; write a range as {{000..009}}") from None
     for address in addresses:
-        if is_remote(address):
+        if address.scheme:
             yield address
             continue
         path = Path(address).expanduser().absolute()
         wildcard = (path / "*.tar" if path.is_dir() else path).relative_to(path.anchor)
-        matches = [str(path)] if path.is_file() else sorted(map(str, Path(path.anchor).glob(str(wildcard))))
+        matches = [path] if path.is_file() else sorted(Path(path.anchor).glob(str(wildcard)), key=str)
         if not matches:
             raise UserError(f"there is no shard at {address}; check the path")
-        yield from matches
+        yield from (Address(str(match)) for match in matches)
+
+
+def _count(pattern: str) -> int:
+    """Of the numbered ranges alone, which braceexpand would spell out before giving the first name."""
+    return math.prod(abs(int(b) - int(a)) + 1 for a, b in re.findall(r"\{(\d+)\.\.(\d+)", pattern))
 
 
 def _scan(
-    address: str, out: Path, index_file: Path, size: int | None, grey: bool, classes: list[str]
+    address: Address, out: Path, copy: Path, reading: Reading, pixel_range: PixelRange | None
 ) -> Scanned:
-    path, name = Path(address), address
-    if is_remote(address):
-        with (path := index_file.with_suffix(".download")).open("wb") as sink:
+    path, name = Path(address), str(address)
+    if address.scheme:
+        with (path := copy).open("wb") as sink:
             download(address, sink, DataConfig().retries)
     elif path.is_relative_to(out.absolute()):
         # Relative, so that the folder can be moved or served.
         name = str(path.relative_to(out.absolute()))
-    records, forms = [], {}
-    histogram = np.zeros((1 if grey else 3, 256), np.int64)
+    size = (reading.size, reading.size) if reading.size else None
+    records, hashes, findings = [], [], Findings()
+    forms: dict[Layout, str] = {}
+    seen: dict[str, tuple[int, str]] = {}
+    total = np.zeros((3, 1 if reading.grey else 3), np.int64)
     with path.open("rb") as file:
-        for key, members in _samples(file, address):
+        for key, members in foreign.samples(file, address):
             sample = f"{address}, sample {key}"
-            member = _image_member(members, sample)
-            data = _content(file, member, sample)
-            image = images.decode(data, sample, (size, size) if size else None)
-            width, height = (size, size) if size else image.size
+            member = foreign.image_member(members, reading.image_field, sample)
+            label = foreign.label(file, members, reading.label_field, sample)
+            try:
+                data = foreign.content(file, member, sample)
+                image, content = findings.examine(data, sample, size, pixel_range)
+            except UserError as error:
+                findings.faults.append(str(error))
+                continue
+            width, height = size or image.size
             if max(width, height) > MAX_SIDE:
                 raise UserError(f"{sample} is {width}x{height}, past the limit of {MAX_SIDE}; give --size")
             raw = image.size == (width, height) and data.endswith(image.tobytes())
             form = Layout(channels=1 if image.mode == "L" else 3, height=height, width=width, raw=raw)
             if form not in forms:
                 forms[form] = sample
-                _common(forms, grey)
-            histogram += count_values(images.fit(image, (len(histogram), height, width)))
+                _common(forms, reading.grey)
+            total += moments(images.fit(image, (total.shape[1], height, width)))
             end = max(part.offset_data + part.size for part in members.values())
-            records.append(
-                (end, member.offset_data, member.size, 0, _label(file, members, classes, sample), 0)
-            )
-    if not records:
+            place, _ = seen.setdefault(label, (len(seen), sample))
+            records.append((end, member.offset_data, member.size, 0, place, 0))
+            hashes.append(content)
+    if not records and not findings.faults:
         raise UserError(f"{address} holds no samples; leave it out")
-    table = np.array(records, RECORD)
-    shard = seal(path, name, table, index_file)
-    if is_remote(address):
-        path.unlink()
-    return Scanned(Indexed(shard, histogram), forms, int(table["label"].max()) + 1)
+    tar = add_checksums(path, name, table := np.array(records, RECORD))
+    copy.unlink(missing_ok=True)
+    samples = {label: sample for label, (_, sample) in seen.items()}
+    return Scanned(tar, table, samples, forms, total, np.array(hashes, HASH), findings)
 
 
-def _samples(file: BinaryIO, address: str) -> Iterator[tuple[str, dict[str, tarfile.TarInfo]]]:
-    """WebDataset's grouping: neighbours whose names agree up to the first dot."""
-    images.refuse_html(start := file.read(TAR_BLOCK), address)
-    if start.startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
-        raise UserError(
-            f"{address} is compressed, so its samples cannot be read one by one; decompress it to a .tar"
-        )
-    file.seek(0)
-    parts: list[tuple[str, str, tarfile.TarInfo]] = []
-    try:
-        with tarfile.open(fileobj=file, mode="r:") as tar:
-            for member in tar:
-                folder, slash, base = member.name.rpartition("/")
-                stem, _, ending = base.partition(".")
-                if stem and ending and not member.isdir():
-                    parts.append((folder + slash + stem, ending.lower(), member))
-            # tarfile takes a cut between members, or a damaged header, for the end.
-            file.seek(tar.offset)
-            if file.read(2 * TAR_BLOCK) != bytes(2 * TAR_BLOCK):
-                raise tarfile.ReadError("it has no end mark")
-    except tarfile.TarError as error:
-        place = f" at or after sample {parts[-1][0]}" if parts else ", or is no tar file"
-        raise UserError(f"{address} is cut short or damaged{place} ({error}); copy it again") from None
-    for key, group in itertools.groupby(parts, lambda part: part[0]):
-        members: dict[str, tarfile.TarInfo] = {}
-        for _, ending, member in group:
-            if members.setdefault(ending, member) is not member:
-                raise UserError(f"{address} holds {member.name} twice; give each sample its own name")
-        yield key, members
-
-
-def _content(file: BinaryIO, member: tarfile.TarInfo, sample: str) -> bytes:
-    if not member.isfile():
-        raise UserError(
-            f"{sample}: {member.name} is a link; write the shard with `tar -h --hard-dereference`"
-        )
-    images.refuse_large(member.size, sample)
-    file.seek(member.offset_data)
-    return file.read(member.size)
-
-
-def _image_member(members: dict[str, tarfile.TarInfo], sample: str) -> tarfile.TarInfo:
-    # A plain .jpg is the image, even beside a .mask.png.
-    found = [ending for ending in members if ending in images.ENDINGS]
-    found = found or [ending for ending in members if ending.rpartition(".")[2] in images.ENDINGS]
-    if len(found) != 1:
-        raise UserError(
-            f"{sample} has {len(found)} images among its files ({', '.join(members)}); it needs one, "
-            "next to its label in the tar (`tar --sort=name`)"
-        )
-    return members[found[0]]
-
-
-def _label(file: BinaryIO, members: dict[str, tarfile.TarInfo], classes: list[str], sample: str) -> int:
-    label = None
-    try:
-        if ending := next((name for name in LABEL_NAMES if name in members), None):
-            label = _content(file, members[ending], sample).decode("utf-8-sig").strip()
-        elif "json" in members and isinstance(
-            about := json.loads(_content(file, members["json"], sample)), dict
-        ):
-            label = next((str(about[name]) for name in LABEL_NAMES if name in about), None)
-    except ValueError as error:
-        raise UserError(f"{sample} has an unreadable label ({error}); write it as UTF-8 text") from None
-    if label is None:
-        raise UserError(
-            f'{sample} has no label; put a .cls file, or a .json file with "label", next to the image '
-            "in the tar (`tar --sort=name`)"
-        )
-    limit = len(classes) or MAX_CLASSES
-    if label.isdecimal() and len(label) < 20 and int(label) < limit:
-        return int(label)
-    if label in classes:
-        return classes.index(label)
-    raise UserError(
-        f"{sample} has the label {label[:40]!r}; use a number from 0 to {limit - 1}, or a name from --classes"
-    )
+def _refuse_copies(addresses: list[Address], scans: list[Scanned]) -> None:
+    firsts: dict[str, Address] = {}
+    for address, scan in zip(addresses, scans, strict=True):
+        if not len(scan.records):
+            raise UserError(f"no image in {address} can be read; leave it out")
+        if (first := firsts.setdefault(scan.tar.sha256, address)) != address:
+            raise UserError(f"{first} and {address} are the same shard; give each shard once, in one split")
 
 
 def _common(forms: dict[Layout, str], grey: bool) -> Layout:

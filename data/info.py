@@ -18,5 +18,7 @@ class DataInfo(Section):
     """Height and width in the shards, where the model's differ."""
     padded: bool = False
     """Whether stored images reach the model's size by padding, rather than by scaling."""
+    pixel_range: tuple[float, float] | None = None
+    """The values of images deeper than 8 bits that become black and white, if not the usual ones."""
     key_side: int | None = None
     """In a derived set, the side of the cells of which one decides the label."""

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, ValidationError
 
 from pmoe.errors import UserError
-from pmoe.section import Section
+from pmoe.section import Section, explain
 
 NAME = "manifest.json"
 MAX_SIDE = 2048
@@ -25,9 +25,14 @@ RECORD = np.dtype(
         ("crc", "<u4"),
     ]
 )
+HASH = np.dtype("<u8")
 
 # Cached files are named by their checksum, so it must not be able to spell a path.
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+def hashes_name(split: str) -> str:
+    return f"{split}-hashes.index"
 
 
 class StoredFile(Section):
@@ -49,6 +54,8 @@ class Layout(Section):
     height: int = Field(gt=0, le=MAX_SIDE)
     width: int = Field(gt=0, le=MAX_SIDE)
     raw: bool
+    pixel_range: tuple[float, float] | None = None
+    """The values of images deeper than 8 bits that become black and white, if not the usual ones."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -56,30 +63,33 @@ class Layout(Section):
 
 
 class Manifest(Section):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     layout: Layout
     classes: list[str]
     attributes: list[str] = Field(max_length=MAX_ATTRIBUTES)
     mean: list[float]
     std: list[Annotated[float, Field(gt=0)]]
     splits: dict[str, Annotated[list[Shard], Field(min_length=1)]]
+    hashes: dict[str, StoredFile] = {}  # noqa: RUF012
+    """For each split, a `HASH` of each image's content. Version 1 has none."""
 
     @classmethod
     def parse(cls, text: bytes, where: str) -> "Manifest":
         try:
             return cls.model_validate_json(text)
         except ValidationError as error:
-            fault = error.errors()[0]
-            key = ".".join(map(str, fault["loc"]))
             raise UserError(
-                f"{where} is not a version 1 pmoe manifest ({key or 'its text'}: {fault['msg']}); "
-                "write it again with `pmoe data prepare` or `pmoe data index`"
+                f"{where} is not a pmoe manifest of version 1 or 2 ({explain(error).splitlines()[0]}); "
+                "upgrade pmoe, or write it again with `pmoe data prepare` or `pmoe data index`"
             ) from None
 
     def fingerprint(self) -> str:
-        """Of the content alone, so that shards can move."""
+        """Of the content alone, so that shards can move, and be written again in a later version."""
         sums = {
             split: [(s.tar.sha256, s.index.sha256) for s in shards] for split, shards in self.splits.items()
         }
-        text = self.model_dump_json(exclude={"splits"}) + repr(sorted(sums.items()))
+        # The range shows in the mean and std, and the hashes follow from the tars.
+        later = {"splits": True, "hashes": True, "layout": {"pixel_range"}}
+        text = self.model_copy(update={"version": 1}).model_dump_json(exclude=later)  # type: ignore[arg-type]
+        text += repr(sorted(sums.items()))
         return hashlib.sha256(text.encode()).hexdigest()

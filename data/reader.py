@@ -11,8 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pmoe.data import images
-from pmoe.data.addresses import is_remote
-from pmoe.data.manifest import RECORD, Layout, Shard
+from pmoe.data.manifest import HASH, RECORD, Layout, Shard, StoredFile
 from pmoe.data.order import LANES
 from pmoe.data.splits import Rows, Split
 from pmoe.data.storage import Storage
@@ -22,20 +21,25 @@ DOWNLOADS = 8
 TAR_BLOCK = 512
 
 
-def read_index(storage: Storage, shard: Shard) -> np.ndarray:
-    with storage.open(shard.index) as file:
+def read_table(storage: Storage, table: StoredFile, count: int, dtype: np.dtype) -> np.ndarray:
+    with storage.open(table) as file:
         data = file.read()
-    if hashlib.sha256(data).hexdigest() != shard.index.sha256 or len(data) != shard.count * RECORD.itemsize:
-        storage.forget(shard.index)
+    if hashlib.sha256(data).hexdigest() != table.sha256 or len(data) != count * dtype.itemsize:
+        storage.forget(table)
         raise UserError(
-            f"{storage.address(shard.index)} does not match the manifest; copy or prepare it again"
+            f"{storage.address(table.name)} does not match the manifest; copy or prepare it again"
         )
-    return np.frombuffer(data, RECORD)
+    return np.frombuffer(data, dtype)
+
+
+def read_index(storage: Storage, shard: Shard) -> np.ndarray:
+    return read_table(storage, shard.index, shard.count, RECORD)
 
 
 class OpenShard:
     def __init__(self, storage: Storage, shard: Shard, layout: Layout) -> None:
         self.storage, self.shard, self.layout = storage, shard, layout
+        self.address = storage.address(shard.tar.name)
         self.records = read_index(storage, shard)
         self.bounds = np.append(0, self.records["end"])
         self.crcs = np.append(0, self.records["crc"])
@@ -44,7 +48,7 @@ class OpenShard:
         weakref.finalize(self, self.file.close)
         if (size := os.fstat(self.file.fileno()).st_size) != shard.tar.bytes:
             last = int(np.searchsorted(self.records["offset"], size, side="right")) - 1
-            place = f"{self._name(last)} ends the shard, which" if last >= 0 else storage.address(shard.tar)
+            place = f"{self._name(last)} ends the shard, which" if last >= 0 else self.address
             raise UserError(
                 f"{place} has {size:,} bytes where the manifest says {shard.tar.bytes:,}, so it is cut short "
                 "or replaced; copy or prepare it again"
@@ -70,7 +74,7 @@ class OpenShard:
         decoded = np.empty((len(ids), *shape), np.uint8)
         for row, (start, end) in enumerate(zip(ends - records["size"], ends, strict=True)):
             try:
-                decoded[row] = images.pixels(data[start:end], "the image", shape)
+                decoded[row] = images.pixels(data[start:end], "the image", shape, self.layout.pixel_range)
             except UserError as error:
                 raise UserError(f"{self._name(ids[row])}: {error}") from None
         return decoded
@@ -79,8 +83,7 @@ class OpenShard:
         try:
             return os.pread(self.file.fileno(), end - start, start)
         except OSError as error:
-            address = self.storage.address(self.shard.tar)
-            raise UserError(f"cannot read {address} ({error.strerror}); check its disk") from None
+            raise UserError(f"cannot read {self.address} ({error.strerror}); check its disk") from None
 
     def _run(self, first: int, stop: int) -> bytes:
         data = self._bytes(self.bounds[first], self.bounds[stop])
@@ -90,22 +93,25 @@ class OpenShard:
             # One by one, to name the sample.
             return b"".join(self._run(sample, sample + 1) for sample in range(first, stop))
         self.storage.forget(self.shard.tar)
-        remote = is_remote(self.storage.address(self.shard.tar))
-        remedy = "run again, to download it anew" if remote else "copy or prepare the shard again"
+        remedy = (
+            "run again, to download it anew" if self.address.scheme else "copy or prepare the shard again"
+        )
         raise UserError(f"{self._name(first)} is damaged (wrong checksum); {remedy}")
 
     def _name(self, sample: int) -> str:
         offset = self.records["offset"][sample]
         member = self._bytes(offset - TAR_BLOCK, offset)[:100].partition(b"\0")[0].decode(errors="replace")
-        return f"{self.storage.address(self.shard.tar)}, sample {sample} ({member!r})"
+        return f"{self.address}, sample {sample} ({member!r})"
 
 
 class Sharded(Split):
-    def __init__(self, storage: Storage, shards: list[Shard], layout: Layout) -> None:
-        self.storage, self.shards, self.layout = storage, shards, layout
+    def __init__(
+        self, storage: Storage, shards: list[Shard], layout: Layout, hashes: StoredFile | None
+    ) -> None:
+        self.storage, self.shards, self.layout, self.hash_file = storage, shards, layout, hashes
         self.sizes = [shard.count for shard in shards]
         self.firsts = np.cumsum([0, *self.sizes])
-        self.remote = is_remote(storage.address(shards[0].tar))
+        self.remote = bool(storage.address(shards[0].tar.name).scheme)
         # Enough for every lane to be crossing from one shard into the next.
         self.open = lru_cache(2 * LANES)(lambda number: OpenShard(storage, shards[number], layout))
 
@@ -133,6 +139,9 @@ class Sharded(Split):
 
     def attributes(self) -> np.ndarray:
         return self._column("attributes")
+
+    def hashes(self) -> np.ndarray | None:
+        return read_table(self.storage, self.hash_file, len(self), HASH) if self.hash_file else None
 
     def _column(self, name: str) -> np.ndarray:
         with ThreadPoolExecutor(DOWNLOADS) as pool:

@@ -6,11 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmoe.data.order import shuffled
-
-TEST_SHARE = 0.1
-"""Of the training images, set aside when data comes with no test split."""
-
 
 class Rows(NamedTuple):
     """Samples, with the fields of a `Batch`. Those that a split lacks are None."""
@@ -45,6 +40,10 @@ class Split(ABC):
         """Likewise, as bits."""
         return np.zeros(len(self), np.int64)
 
+    def hashes(self) -> np.ndarray | None:
+        """Likewise of their contents, where those are stored."""
+        return None
+
 
 class Held(Split):
     in_memory = True
@@ -57,11 +56,3 @@ class Held(Split):
 
     def labels(self) -> np.ndarray:
         return self.rows.labels
-
-
-def held_out(labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Ids to keep, and `count` to set aside, in which the classes have their shares of the whole."""
-    mixed = shuffled(len(labels), 1)
-    by_class = mixed[np.argsort(labels[mixed], kind="stable")]
-    taken = (2 * np.arange(count) + 1) * len(labels) // (2 * count)
-    return np.sort(np.delete(by_class, taken)), np.sort(by_class[taken])

@@ -1,128 +1,39 @@
 """Opens a manifest's files, on disk or through a checked download into a cache that ranks share."""
 
-import base64
 import contextlib
-import hashlib
-import http.client
 import io
 import os
-import string
+import stat
 import tempfile
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
-from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
+from pmoe.address import Address
 from pmoe.data import manifest
-from pmoe.data.addresses import allowed, is_remote, join, public, split
 from pmoe.data.config import DataConfig
+from pmoe.data.download import allowed, download
 from pmoe.data.manifest import Manifest, StoredFile
 from pmoe.errors import UserError
 
-TIMEOUT_S = 30
-FIRST_WAIT_S = 0.1
-LONGEST_WAIT_S = 10
 MAX_MANIFEST_BYTES = 256 * 2**20
-
-
-def open_url(url: str) -> BinaryIO:
-    bare, login, query = split(url)
-    if not url.startswith("http"):
-        import fsspec
-
-        keys = dict(zip(("key", "secret"), map(unquote, login.split(":", 1)), strict=True)) if login else {}
-        filesystem, path = fsspec.url_to_fs(bare, **keys)
-        return filesystem.open(path, "rb")
-    request = urllib.request.Request(quote(f"{bare}?{query}" if query else bare, safe=string.punctuation))
-    if login:
-        token = base64.b64encode(unquote(login if ":" in login else f"{login}:").encode()).decode()
-        request.add_unredirected_header("Authorization", f"Basic {token}")
-    return urllib.request.urlopen(request, timeout=TIMEOUT_S)
-
-
-def download(
-    url: str,
-    sink: BinaryIO,
-    retries: int,
-    checksum: tuple[str, str] | None = None,
-    limit: float = float("inf"),
-    progress: Callable[[int], object] | None = None,
-    remedy: str = "check the server, the file, and any credentials, which a saved config does not keep",
-) -> None:
-    """Copies a URL into `sink`. `checksum` is an algorithm and its expected hex digest."""
-    for attempt in range(retries + 1):
-        time.sleep(min(FIRST_WAIT_S * (2**attempt - 1), LONGEST_WAIT_S))
-        sink.seek(0)
-        sink.truncate()
-        try:
-            _copy(url, sink, checksum, limit, progress)
-            return
-        except ImportError as error:
-            raise UserError(f"{public(url)} needs another package: {error}") from None
-        except Exception as error:  # Each object store's client has exceptions of its own.
-            cause = _cause(error, url)
-            if _is_final(error):
-                raise UserError(f"cannot fetch {public(url)} ({cause}); {remedy}") from None
-    raise UserError(f"cannot fetch {public(url)} in {retries + 1} tries ({cause}); {remedy}")
-
-
-def _copy(
-    url: str,
-    sink: BinaryIO,
-    checksum: tuple[str, str] | None,
-    limit: float,
-    progress: Callable[[int], object] | None,
-) -> None:
-    digest = hashlib.new(checksum[0] if checksum else "sha256", usedforsecurity=False)
-    with open_url(url) as source:
-        while block := source.read(2**20):
-            if sink.tell() + len(block) > limit:
-                raise OSError(f"it is longer than {limit:,} bytes")
-            digest.update(block)
-            sink.write(block)
-            if progress:
-                progress(len(block))
-        # Reading by blocks takes a dropped connection for the end.
-        if isinstance(source, http.client.HTTPResponse) and source.length:
-            raise OSError(f"the connection dropped after {sink.tell():,} bytes")
-    if checksum and digest.hexdigest() != checksum[1]:
-        raise OSError(
-            f"the {sink.tell():,} bytes received have the wrong checksum: it is cut short or damaged"
-        )
-
-
-def _is_final(error: Exception) -> bool:
-    if isinstance(error, urllib.error.HTTPError):
-        return error.code < 500 and error.code not in (408, 429)
-    return isinstance(error, FileNotFoundError | PermissionError | http.client.InvalidURL | ValueError)
-
-
-def _cause(error: Exception, url: str) -> str:
-    # An HTTP status or an OS error never quotes the URL. Other errors may, with its credentials.
-    if isinstance(error, FileNotFoundError):
-        return "no such file"
-    return str(error) if isinstance(error, OSError) or url == public(url) else type(error).__name__
 
 
 class Storage:
     """The folder or URL of `data.shards`."""
 
     def __init__(self, config: DataConfig) -> None:
-        self.folder = allowed(config.shards).removesuffix(f"/{manifest.NAME}")
+        self.folder = allowed(config.shards).parent_of(manifest.NAME)
         self.retries, self.cache_bytes = config.retries, int(config.cache_gb * 1e9)
-        default = Path(tempfile.gettempdir(), f"pmoe-cache-{os.getuid()}")
-        self.cache = Path(config.cache_dir or default).expanduser()
+        self.cache_dir = config.cache_dir
 
     def manifest(self) -> Manifest:
-        address = join(self.folder, manifest.NAME)
-        if is_remote(address):
+        address = self.address(manifest.NAME)
+        if address.scheme:
             download(address, text := io.BytesIO(), self.retries, limit=MAX_MANIFEST_BYTES)
-            return Manifest.parse(text.getvalue(), public(address))
+            return Manifest.parse(text.getvalue(), address)
         try:
             return Manifest.parse(Path(address).read_bytes(), address)
         except OSError as error:
@@ -131,31 +42,50 @@ class Storage:
                 f"with `pmoe data prepare KIND --out {self.folder}`, or describe yours with `pmoe data index`"
             ) from None
 
-    def address(self, file: StoredFile) -> str:
-        """Fit to be shown."""
-        return public(join(self.folder, file.name))
+    def address(self, name: str) -> Address:
+        """Where a file named by a manifest is. The folder's credentials never go to another URL."""
+        if (address := allowed(name)).scheme:
+            return address
+        if not self.folder.scheme:
+            return Address(str(Path(self.folder).expanduser() / name))
+        if name.startswith("/") or ".." in name.split("/"):
+            raise UserError(
+                f"the manifest in {self.folder} names {name}, which is outside its folder; "
+                "index the shards by their URLs"
+            )
+        return self.folder.child(name)
 
     def open(self, file: StoredFile) -> BinaryIO:
-        address = join(self.folder, file.name)
+        address = self.address(file.name)
         try:
-            if is_remote(address):
-                return self._cached(address, file)
-            return Path(address).open("rb", buffering=0)
+            return self._cached(address, file) if address.scheme else Path(address).open("rb", buffering=0)
         except OSError as error:
-            remedy = "check data.cache_dir" if is_remote(address) else "copy or prepare it again"
-            raise UserError(f"cannot open {public(address)} ({error}); {remedy}") from None
+            remedy = "check data.cache_dir" if address.scheme else "copy or prepare it again"
+            raise UserError(f"cannot open {address} ({error}); {remedy}") from None
 
     def forget(self, file: StoredFile) -> None:
         """Drops a damaged copy from the cache, so that the next run fetches it anew."""
-        (self.cache / f"{file.sha256}.shard").unlink(missing_ok=True)
+        if self.address(file.name).scheme:
+            (self.cache / f"{file.sha256}.shard").unlink(missing_ok=True)
 
-    def _cached(self, url: str, file: StoredFile) -> BinaryIO:
+    @cached_property
+    def cache(self) -> Path:
+        """This user's own. In a folder that others can write to, they could read or replace its files."""
+        folder = Path(self.cache_dir or tempfile.gettempdir()).expanduser()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self.cache_dir or not _is_private(folder.stat()):
+            folder /= f"pmoe-cache-{os.getuid()}"
+            folder.mkdir(mode=0o700, exist_ok=True)
+            if folder.lstat().st_uid != os.getuid():
+                raise UserError(f"the cache {folder} belongs to another user; set another data.cache_dir")
+        return folder
+
+    def _cached(self, url: Address, file: StoredFile) -> BinaryIO:
         if file.bytes > self.cache_bytes:
             raise UserError(
-                f"{public(url)} has {file.bytes:,} bytes, more than "
+                f"{url} has {file.bytes:,} bytes, more than "
                 f"data.cache_gb={self.cache_bytes / 1e9:g} holds; raise that"
             )
-        self.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = self.cache / f"{file.sha256}.shard"
         # Locks are shared by prefix, so that their number is bounded and none is ever deleted.
         with FileLock(self.cache / f"{file.sha256[:2]}.lock"):
@@ -184,3 +114,7 @@ class Storage:
             wanted += status.st_size
             if wanted > self.cache_bytes:
                 path.unlink()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

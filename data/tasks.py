@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from pmoe.data import holdout
 from pmoe.data.config import DERIVED_TASKS, DataConfig
 from pmoe.data.info import DataInfo
 from pmoe.data.order import shuffled
-from pmoe.data.splits import TEST_SHARE, Rows, Split, held_out
+from pmoe.data.splits import Rows, Split
 from pmoe.errors import UserError
 
 HOLD_BYTES = 256 * 2**20
@@ -48,6 +49,14 @@ class Selected(Split):
 
     def labels(self) -> np.ndarray:
         return self.own_labels
+
+    def hashes(self) -> np.ndarray | None:
+        return None if (hashes := self.base.hashes()) is None else hashes[self.ids]
+
+
+def without(split: Split, unwanted: np.ndarray) -> Split:
+    groups = split.groups if isinstance(split, Selected) else None
+    return Selected(split, np.flatnonzero(~unwanted), split.labels(), groups, hold=False)
 
 
 def subset_of(split: str, config: DataConfig, seed: int) -> tuple[str, int | None, int]:
@@ -101,14 +110,21 @@ def _pools(stored: dict[str, Split], validation: int) -> dict[str, tuple[Split, 
     if validation and "validation" in stored:
         raise UserError(f"data.validation={validation}, but the shards have a validation split; drop the key")
     train = stored["train"]
-    test = 0 if "test" in stored else max(1, round(TEST_SHARE * len(train)))
-    if test + validation >= len(train):
-        raise UserError(f"data.validation={validation} and the test split leave no training images; lower it")
-    for name, count in (("test", test), ("validation", validation)):
-        if count:
-            left = np.arange(len(train)) if (ids := pools["train"][1]) is None else ids
-            kept, taken = held_out(train.labels()[left], count)
-            pools |= {"train": (train, left[kept]), name: (train, left[taken])}
+    amounts = {"test": 0 if "test" in stored else holdout.TEST_SHARE, "validation": validation}
+    for name, amount in amounts.items():
+        if not amount:
+            continue
+        left = np.arange(len(train)) if (ids := pools["train"][1]) is None else ids
+        if (hashes := train.hashes()) is None:
+            taken = holdout.by_position(train.labels()[left], amount)
+        else:
+            taken = holdout.by_content(hashes[left], train.labels()[left], amount, name)
+        if taken.all():
+            raise UserError(
+                f"data.validation={validation} and the test split leave no training images; "
+                f"use fewer than {len(left):,}"
+            )
+        pools |= {"train": (train, left[~taken]), name: (train, left[taken])}
     return pools
 
 

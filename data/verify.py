@@ -6,19 +6,20 @@ from functools import partial
 
 import numpy as np
 
+from pmoe.address import Address
 from pmoe.data.config import DataConfig
-from pmoe.data.manifest import Layout, Manifest, Shard
-from pmoe.data.reader import OpenShard
+from pmoe.data.manifest import HASH, Layout, Manifest, Shard
+from pmoe.data.reader import OpenShard, read_table
 from pmoe.data.storage import Storage
-from pmoe.data.writer import in_parallel
 from pmoe.errors import UserError
+from pmoe.processes import in_parallel
 
 READ_BYTES = 16 * 2**20
 FAULTS_SHOWN = 20
 
 
 def verify(shards: str, workers: int = 1) -> Manifest:
-    storage = Storage(DataConfig(shards=shards))
+    storage = Storage(DataConfig(shards=Address(shards)))
     manifest = storage.manifest()
     jobs = [
         partial(_fault, storage, shard, manifest.layout)
@@ -30,6 +31,9 @@ def verify(shards: str, workers: int = 1) -> Manifest:
         raise UserError(
             "\n".join([f"{len(faults)} of {len(jobs)} shards are faulty:", *faults[:FAULTS_SHOWN], *more])
         )
+    for file in manifest.hashes.values():
+        storage.forget(file)
+        read_table(storage, file, file.bytes // HASH.itemsize, HASH)
     return manifest
 
 
@@ -45,7 +49,5 @@ def _fault(storage: Storage, shard: Shard, layout: Layout) -> str | None:
     except UserError as error:
         return str(error)
     if hashlib.file_digest(opened.file, "sha256").hexdigest() != shard.tar.sha256:  # type: ignore[call-overload]
-        return (
-            f"{storage.address(shard.tar)} does not match the manifest's checksum; copy or prepare it again"
-        )
+        return f"{opened.address} does not match the manifest's checksum; copy or prepare it again"
     return None

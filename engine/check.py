@@ -4,7 +4,7 @@ import resource
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -37,7 +37,7 @@ SHRUNKEN: dict[str, Keys] = {
 }
 
 
-def check(config: Config, world: World) -> Iterator[str]:
+def check(config: Config, world: World, amend: bool = False) -> Iterator[str]:
     """A line for each thing that passed; the first that fails raises. All ranks call it."""
     experts = layout.expert_ranks(config, world.size, world.node_ranks)
     apart = " (across nodes)" * bool(world.node_ranks % experts)
@@ -48,7 +48,7 @@ def check(config: Config, world: World) -> Iterator[str]:
 
     dataset = open_dataset(config.data, config.run.seed)
     run_folder.check_data(dataset, world)
-    steps = Schedule(config, dataset.counts["train"]).steps
+    steps = Schedule(config, dataset.counts["train"], world.size).steps
     for split in {"train", usual_split(dataset)}:
         with closing(dataset.eval_batches(split, 1, world.rank, world.size)) as batches:
             next(batches)
@@ -56,17 +56,12 @@ def check(config: Config, world: World) -> Iterator[str]:
     yield f"data       {counts}; every rank reads the same data; {steps:,} steps"
 
     folder = Path(config.run.dir).expanduser()
-    is_new = world.control.first(lambda: not folder.exists())
     with run_folder.claim(folder, world):
         saved, damaged = run_folder.last_good(folder, world)
         config = with_precision(config, world, saved)
         if saved:
-            run_folder.check_resume(saved, config, steps, dataset.fingerprint)
+            run_folder.check_resume(saved, config, dataset, amend)
         free = world.control.first(lambda: shutil.disk_usage(folder).free)
-    if is_new and world.rank == 0:
-        with suppress(OSError):
-            (folder / run_folder.LOCK).unlink()
-            folder.rmdir()
     start = f"resumes at step {saved.manifest.step}" if saved else "starts a new run"
     yield f"folder     all ranks see {folder}; {'; '.join([start, *damaged.values()])}"
 

@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import os
+import time
+import weakref
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -11,9 +14,12 @@ import torch
 from pydantic import BaseModel, ValidationError
 from safetensors import safe_open
 
+from pmoe import folders
 from pmoe.data.info import DataInfo
 from pmoe.engine.config import Config
 from pmoe.engine.recipe import Keys, make_config
+from pmoe.engine.resume import History
+from pmoe.engine.run_files import MANIFEST, folder_of, listed
 from pmoe.engine.state import Piece, pieces, under
 from pmoe.errors import UserError
 from pmoe.models.config import NETWORKS, ModelConfig
@@ -21,7 +27,8 @@ from pmoe.models.network import Network, Shape, build
 from pmoe.models.ranks import ONE_RANK, Ranks
 
 VERSION = 1
-MANIFEST, SUMS = "checkpoint.json", "SHA256SUMS"
+SUMS = "SHA256SUMS"
+FIND_TRIES = 200
 
 
 class Damaged(UserError):
@@ -33,7 +40,7 @@ class Best(BaseModel):
     accuracy: float
 
 
-class Facts(BaseModel):
+class Facts(History):
     """All that a checkpoint holds beside tensors."""
 
     step: int
@@ -43,6 +50,8 @@ class Facts(BaseModel):
     data: DataInfo
     data_fingerprint: str
     best: Best | None
+    working_directory: str = ""
+    """Of the job, for a relative `data.shards`."""
 
 
 class Stored(BaseModel):
@@ -61,16 +70,6 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def listed(run: Path) -> list[Path]:
-    """A run's complete checkpoints, oldest first."""
-    paths = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
-    return sorted(paths, key=lambda path: int(path.name[5:]))
-
-
-def folder_of(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step-{step:08d}"
-
-
 def shape_of(info: DataInfo) -> Shape:
     return Shape(info.channels, info.height, info.width, len(info.classes))
 
@@ -86,6 +85,18 @@ def refuse_code(path: Path, model: ModelConfig, trust_code: bool) -> None:
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def pin(self) -> bool:
+        """Keeps a live job from deleting it while this object lives. False if that has just happened."""
+        try:
+            descriptor = os.open(self.path / SUMS, os.O_RDONLY)
+        except FileNotFoundError:
+            return self.path.exists()
+        weakref.finalize(self, os.close, descriptor)
+        # A file system with no locks has no job that relies on them.
+        with suppress(OSError):
+            return folders.try_lock(descriptor, shared=True) and self.path.exists()
+        return True
 
     @cached_property
     def sums(self) -> dict[str, str]:
@@ -163,21 +174,33 @@ class Checkpoint:
 
 
 def find(path: Path, best: bool = False) -> Checkpoint:
-    """The checkpoint at `path`, or the last or best one of the run there."""
-    if (path / SUMS).exists() or (path / MANIFEST).exists():
-        return Checkpoint(path)
-    if not (paths := listed(path)):
+    """The checkpoint at `path`, or the last or best one of the run there, pinned."""
+    for _ in range(FIND_TRIES):
+        if found := _find(path, best):
+            return found
+        time.sleep(0.01)
+    raise UserError(f"the job in {path} deletes its checkpoints too quickly; raise its checkpoint.keep")
+
+
+def _find(path: Path, best: bool) -> Checkpoint | None:
+    """None if a live job deleted it meanwhile."""
+    is_checkpoint = (path / SUMS).exists() or (path / MANIFEST).exists()
+    # Listed twice, as one listing can miss both the checkpoint that comes and the one that goes.
+    if not (paths := [path] if is_checkpoint else listed(path) or listed(path)):
         raise UserError(f"{path} holds no checkpoint; give a run folder, as run.dir names it")
-    last = Checkpoint(paths[-1])
+    if not (last := Checkpoint(paths[-1])).pin():
+        return None
     if not best:
         return last
     if last.manifest.best is None:
         raise UserError(
             f"{path} has no best checkpoint, as that is chosen on a validation split; "
-            "use the last one, or train with data.validation"
+            "drop --best to use the last one, or train with data.validation"
         )
-    if not (folder := folder_of(path, last.manifest.best.step)).exists():
-        raise UserError(
-            f"the best checkpoint, {folder}, was removed or set aside as damaged; use the last one"
-        )
-    return Checkpoint(folder)
+    if is_checkpoint:
+        raise UserError(f"{path} is one checkpoint, so --best has no choice; drop it, or give the run folder")
+    if (chosen := Checkpoint(folder_of(path, last.manifest.best.step))).pin():
+        return chosen
+    if chosen.path.exists() or listed(path)[-1] != last.path:
+        return None
+    raise UserError(f"the best checkpoint, {chosen.path}, was removed or set aside as damaged; drop --best")

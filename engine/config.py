@@ -13,29 +13,31 @@ from pydantic import (
 )
 
 from pmoe.data.config import DataConfig
-from pmoe.models.config import ModelConfig, MoEConfig, Share
-from pmoe.section import Section
+from pmoe.models.config import ModelConfig, MoEConfig, Share, Size, Weight
+from pmoe.section import LocalPath, Section
+
+Steps = Annotated[int, Field(gt=0, le=10**12)]
 
 
 class RunConfig(Section):
-    dir: Annotated[str, Field(min_length=1)] = "runs/run"
+    dir: LocalPath = "runs/run"
     """The run folder; by default `runs/` and the recipe's name. If it holds a run, that run resumes."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides initial weights, data order, augmentation and noise."""
 
 
 class TrainConfig(Section):
-    batch_size: PositiveInt = 128
+    batch_size: Annotated[int, Field(gt=0, le=2**24)] = 128
     """Images for each optimizer step, over all ranks."""
-    accumulate: PositiveInt = 1
+    accumulate: Size = 1
     """Micro-batches for each step."""
-    epochs: PositiveInt | None = None
+    epochs: Steps | None = None
     """The run's length. Set this or `steps`; an override of either replaces the other."""
-    steps: PositiveInt | None = None
+    steps: Steps | None = None
     """The run's length in optimizer steps."""
-    init: Annotated[str, Field(min_length=1)] | None = None
+    init: LocalPath | None = None
     """Start from a run, an export, or a timm or Hugging Face ViT: a path, or `hf:OWNER/MODEL`."""
-    router_epochs: NonNegativeInt = 0
+    router_epochs: Annotated[int, Field(ge=0, le=10**12)] = 0
     """Separate training: first fit the routers alone for this many more epochs, then freeze them."""
     stop_at: PositiveInt | None = None
     """Save and stop at this step, leaving the schedule as it is."""
@@ -58,23 +60,23 @@ class TrainConfig(Section):
 class OptimConfig(Section):
     name: Literal["sgd", "adamw"] = "sgd"
     """The optimizer."""
-    lr: NonNegativeFloat = 0.1
+    lr: Weight = 0.1
     """The peak learning rate."""
     momentum: Share = 0
     """SGD's momentum."""
     betas: tuple[Share, Share] = (0.9, 0.999)
     """AdamW's betas."""
-    weight_decay: NonNegativeFloat = 0
+    weight_decay: Weight = 0
     """On weight matrices and kernels only."""
-    clip: NonNegativeFloat = 0
+    clip: Weight = 0
     """The largest gradient norm, over all ranks' experts too; 0 is off."""
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: Annotated[int, Field(ge=0, le=10**12)] = 0
     """The rate rises linearly over these steps."""
     schedule: Literal["constant", "cosine", "step"] = "constant"
     """The rate after the warm-up."""
     milestones: tuple[Share, ...] = (0.6, 0.8)
     """For `step`: the shares of the run at which the rate falls."""
-    gamma: PositiveFloat = 0.1
+    gamma: Annotated[float, Field(gt=0, le=1000)] = 0.1
     """For `step`: the factor at each milestone."""
 
 
@@ -87,7 +89,7 @@ class ParallelConfig(Section):
     """`local` skips BatchNorm's all-reduces; the result then depends on the layout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU for each rank if torch sees any."""
-    threads: PositiveInt | None = None
+    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     """CPU threads of each rank. Default: its share of the node's cores."""
     timeout: Annotated[float, Field(ge=1, le=1e6)] = 300
     """Seconds that a rank may be silent, or late to start, before the job ends. A slow rank is not silent."""

@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-import tempfile
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,15 +13,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from pmoe import folders
 from pmoe.data.info import DataInfo
-from pmoe.engine.checkpoint import find, refuse_code, sha256, shape_of
+from pmoe.engine.checkpoint import refuse_code, sha256, shape_of
+from pmoe.engine.stored import open_run
 from pmoe.errors import UserError
 from pmoe.models.config import ModelConfig, MoEConfig
 from pmoe.models.network import Network, build
+from pmoe.section import explain
 
 FORMAT, VERSION = "pmoe-export", 1
 CONFIG, WEIGHTS, ONNX = "config.json", "model.safetensors", "model.onnx"
-PARTIAL = ".partial-"
 MAX_CONFIG_BYTES = 2**24
 
 
@@ -63,6 +64,9 @@ def is_export(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and read_json(folder / CONFIG).get("format") == FORMAT
 
 
+EXPORT = folders.Output("export", is_export, whole=True)
+
+
 def read_export(folder: Path) -> tuple[Description, dict[str, Tensor]]:
     fields = read_json(folder / CONFIG)
     if fields.get("version") != VERSION:
@@ -70,11 +74,7 @@ def read_export(folder: Path) -> tuple[Description, dict[str, Tensor]]:
     try:
         description = Description.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise UserError(
-            f"{folder / CONFIG}: {where}: {first['msg']}; upgrade pmoe, or export again"
-        ) from error
+        raise UserError(f"{folder / CONFIG}: {explain(error)}; upgrade pmoe, or export again") from None
     tensors = read_tensors(folder / WEIGHTS)
     if sha256(folder / WEIGHTS) != description.sha256:
         raise UserError(
@@ -88,13 +88,10 @@ def open_network(path: Path, best: bool = False, trust_code: bool = False) -> tu
     if not is_export(path):
         if (path / CONFIG).exists() or path.is_file():
             raise UserError(f"{path} is neither a pmoe export nor a run; give the folder of one")
-        saved = find(path, best)
-        model, moe = saved.config.model, saved.config.moe
-        refuse_code(path, model, trust_code)
-        saved.verify()
-        return saved.network(), Description(
-            step=saved.manifest.step, model=model, moe=moe, data=saved.manifest.data
-        )
+        run = open_run(path, best, trust_code)
+        manifest, config = run.saved.manifest, run.config
+        description = Description(step=manifest.step, model=config.model, moe=config.moe, data=manifest.data)
+        return run.saved.network(), description
     if best:
         raise UserError(f"{path} is an export, which holds one set of weights; ask a run for its best")
     description, tensors = read_export(path)
@@ -112,23 +109,17 @@ def export(source: Path, out: Path, best: bool = False, onnx: bool = False, trus
     """Writes to a new or empty folder, or replaces the export that is there."""
     if onnx and not find_spec("onnxscript"):
         raise UserError("--onnx needs more packages; run pip install onnx onnxscript")
-    try:
-        if any(not file.name.startswith(PARTIAL) for file in out.glob("*")) and not is_export(out):
-            raise UserError(f"{out} holds files but is not a pmoe export; choose a new or empty folder")
+    # A failure leaves an earlier export as it was.
+    with folders.staged(out, EXPORT, last=CONFIG, replace=True) as partial:
         network, description = open_network(source, best, trust_code)
-        out.mkdir(parents=True, exist_ok=True)
-        # A failure then leaves an earlier export as it was.
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=out) as name:
-            partial = Path(name)
+        try:
             _write(network, description, partial)
-            if onnx:
-                _write_onnx(network, description.data, partial / ONNX)
-            for stale in (ONNX, f"{ONNX}.data"):
-                (out / stale).unlink(missing_ok=True)
-            for file in list(partial.iterdir()):
-                file.replace(out / file.name)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot write to {out}: {error}; choose another folder") from error
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        if onnx:
+            _write_onnx(network, description.data, partial / ONNX)
+        for stale in (ONNX, f"{ONNX}.data"):
+            (out / stale).unlink(missing_ok=True)
 
 
 def _write(network: Network, description: Description, folder: Path) -> None:

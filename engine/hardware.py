@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -27,7 +28,11 @@ class Place(BaseModel):
 
 def pick_device(wanted: str) -> torch.device:
     if wanted == "auto":
-        wanted = "cuda" if os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available() else "cpu"
+        hidden = os.environ.get("DS_ACCELERATOR") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in (
+            "",
+            "-1",
+        )
+        wanted = "cuda" if not hidden and _has_usable_gpu() else "cpu"
     if wanted == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -36,6 +41,25 @@ def pick_device(wanted: str) -> torch.device:
         )
     # A scheduler may show each rank only its own GPU. `check_gpus` finds ranks that ended up on the same one.
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def _has_usable_gpu() -> bool:
+    """Refuses a GPU that CUDA cannot start on, as training on the CPU instead would waste the job."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if torch.cuda.is_available():
+            return True
+        # This asks the driver's management library, which answers whatever its version.
+        gpus = torch.cuda.device_count()
+    causes = [str(each.message) for each in caught or () if "CUDA initialization" in str(each.message)]
+    if gpus or causes:
+        cause = (
+            causes[0].partition(". ")[0] if causes else "its driver may be too old for this build of torch"
+        )
+        raise UserError(
+            f"{socket.gethostname()} has a GPU that torch cannot use ({cause}); update the driver, "
+            "install torch for its CUDA, or use the CPU with parallel.device=cpu or CUDA_VISIBLE_DEVICES=-1"
+        )
+    return False
 
 
 def here(rank: int, device: torch.device) -> Place:

@@ -26,20 +26,40 @@ def expert_ranks(config: Config, ranks: int, node_ranks: int) -> int:
     return asked
 
 
+def _rows_together(config: Config) -> int:
+    return math.lcm(config.moe.group if config.moe.experts else 1, config.data.rows_together)
+
+
+def batch_unit(config: Config, ranks: int) -> int:
+    """What the batch size must be a multiple of."""
+    return config.train.accumulate * ranks * _rows_together(config)
+
+
+def check_batch(config: Config, ranks: int, resuming: bool = False) -> None:
+    """A run that is `resuming` has to keep its batch size, so it is told of a number of ranks."""
+    size, unit = config.train.batch_size, batch_unit(config, ranks)
+    if size % unit == 0:
+        return
+    parts = [f"{ranks} ranks"]
+    if config.train.accumulate > 1:
+        parts.append(f"train.accumulate={config.train.accumulate}")
+    if _rows_together(config) > 1:
+        parts.append(f"groups of {_rows_together(config)} images (moe.group, data.mixup)")
+    below, spread = size - size % unit, config.parallel.expert_ranks or 1
+    sizes = [n for n in (below, below + unit) if 0 < n <= (config.data.samples or n)]
+    fewer = [n for n in range(spread, ranks, spread) if size % batch_unit(config, n) == 0]
+    if resuming and fewer:
+        remedy = f"the run in {config.run.dir} keeps its batch size, so use {fewer[-1]} ranks"
+    elif sizes and not resuming:
+        remedy = f"use a multiple of {unit}, such as {_either(sizes)}"
+    else:
+        remedy = "lower train.accumulate, moe.group or the number of ranks"
+    raise UserError(f"train.batch_size={size} cannot be split over {' x '.join(parts)}; {remedy}")
+
+
 def batch_rows(config: Config, rank: int, ranks: int) -> list[int]:
     """A rank's rows of the global batch, which is cut into micro-batches first, and each over the ranks."""
-    size, accumulate = config.train.batch_size, config.train.accumulate
-    group = config.moe.group if config.moe.experts else 1
-    together = math.lcm(group, config.data.rows_together)
-    unit = accumulate * ranks * together
-    if size % unit:
-        below = size - size % unit
-        parts = [f"{ranks} ranks"]
-        parts += [f"train.accumulate={accumulate}"] * (accumulate > 1)
-        parts += [f"groups of {together} images (moe.group, data.mixup)"] * (together > 1)
-        raise UserError(
-            f"train.batch_size={size} cannot be split over {' x '.join(parts)}; "
-            f"use a multiple of {unit}, such as {_either([n for n in (below, below + unit) if n])}"
-        )
-    each = size // (accumulate * ranks)
+    check_batch(config, ranks)
+    accumulate = config.train.accumulate
+    each = config.train.batch_size // (accumulate * ranks)
     return [(micro * ranks + rank) * each + row for micro in range(accumulate) for row in range(each)]

@@ -1,48 +1,51 @@
 """A run from start, or from its last checkpoint, to end."""
 
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from pmoe.data.dataset import Dataset, open_dataset
-from pmoe.engine import run_folder, signals
+from pmoe.data.dataset import Batch, Dataset, open_dataset
+from pmoe.engine import resume, run_folder, signals
 from pmoe.engine.checkpoint import Best, Checkpoint, Facts
 from pmoe.engine.config import Config
 from pmoe.engine.evaluate import evaluate, usual_split
 from pmoe.engine.metrics import Log, Metrics
 from pmoe.engine.recipe import keys_of
 from pmoe.engine.saver import Saver
-from pmoe.engine.schedule import Schedule
 from pmoe.engine.speed import Speedometer
 from pmoe.engine.trainer import Trainer
 from pmoe.engine.world import World
+from pmoe.errors import Stopped
 
 
 def with_precision(config: Config, world: World, saved: Checkpoint | None = None) -> Config:
     """Precision changes the result, so a run keeps the one that it began with, on any device."""
-    usual = saved.config.train.precision if saved else "bf16" if world.device.type == "cuda" else "fp32"
+    if saved:
+        return resume.settle(config, saved.config)
+    usual = "bf16" if world.device.type == "cuda" else "fp32"
     train = config.train.model_copy(update={"precision": config.train.precision or usual})
     return config.model_copy(update={"train": train})
 
 
-def train(config: Config, world: World, quiet: bool = False) -> Metrics:
+def train(config: Config, world: World, quiet: bool = False, amend: bool = False) -> dict[str, Any]:
     """Trains, or resumes the run in `run.dir`, and gives the closing evaluation. All ranks call it."""
     folder, dataset = Path(config.run.dir).expanduser(), open_dataset(config.data, config.run.seed)
     run_folder.check_data(dataset, world)
-    steps = Schedule(config, dataset.counts["train"]).steps
     with run_folder.claim(folder, world):
         saved, damaged = run_folder.last_good(folder, world)
-        config, best = with_precision(config, world, saved), None
+        config, best, history = with_precision(config, world, saved), None, resume.History()
         if saved:
-            run_folder.check_resume(saved, config, steps, dataset.fingerprint)
+            history = run_folder.check_resume(saved, config, dataset, amend)
             best, lost = run_folder.best_left(folder, saved, world)
             world.control.first(lambda: run_folder.set_aside(damaged | lost))
-        trainer = Trainer(config, dataset, world, saved)
+        trainer, split = Trainer(config, dataset, world, saved), usual_split(dataset)
         with closing(trainer.engine):
-            world.control.first(lambda: run_folder.describe(folder, config, world))
-            return _Run(trainer, dataset, folder, best).to_end(quiet)
+            world.control.first(lambda: run_folder.describe(folder, trainer.config, history, split, world))
+            return {"split": split} | _Run(trainer, dataset, folder, best, history).to_end(quiet)
 
 
 def _due(step: int, every: int) -> bool:
@@ -50,8 +53,10 @@ def _due(step: int, every: int) -> bool:
 
 
 class _Run:
-    def __init__(self, trainer: Trainer, dataset: Dataset, folder: Path, best: Best | None) -> None:
-        self.trainer, self.dataset, self.folder = trainer, dataset, folder
+    def __init__(
+        self, trainer: Trainer, dataset: Dataset, folder: Path, best: Best | None, history: resume.History
+    ) -> None:
+        self.trainer, self.dataset, self.folder, self.history = trainer, dataset, folder, history
         self.config, self.world, self.split = trainer.config, trainer.world, usual_split(dataset)
         self.stop = min(trainer.schedule.steps, self.config.train.stop_at or trainer.schedule.steps)
         self.best, self.saver = best, Saver(folder, self.config.checkpoint.keep, self.world)
@@ -61,26 +66,34 @@ class _Run:
     def to_end(self, quiet: bool) -> Metrics:
         config, trainer, start = self.config, self.trainer, self.trainer.steps_done
         eval_every = trainer.schedule.epoch_steps if config.eval.every is None else config.eval.every
-        if signal := max(self.world.control.gather(signals.received())):
-            raise signals.Stopped(signal, start)
         result = None
         with ExitStack() as stack:
             # Also after a fault, the checkpoint that is under way is completed.
             stack.callback(self.saver.pool.shutdown)
             if self.world.rank == 0:
-                self.log = stack.enter_context(closing(Log(self.folder, start, self.stop, quiet)))
+                self.log = stack.enter_context(closing(Log(self.folder, start, self.stop, self.split, quiet)))
                 self.log.say(self._headline())
             batches = self.dataset.train_batches(config.train.batch_size, trainer.rows, start)
             stack.enter_context(closing(batches))
             speed = Speedometer(trainer)
+            upcoming = self._fetch(speed, batches) if start < self.stop else None
+            if signal := max(self.world.control.gather(signals.received())):
+                raise Stopped(signal, f"saved step {start}") if start else Stopped(signal)
             for step in range(start + 1, self.stop + 1):
+                # One batch ahead, so that a rank whose download is given up can still take this step.
+                batch, upcoming = upcoming, self._fetch(speed, batches) if step < self.stop else None
+                assert batch is not None
                 evaluating = step == self.stop or _due(step, eval_every)
                 reporting = evaluating or _due(step, config.log.every)
                 requests, agreement = self._ask_peers()
-                metrics = speed.step(batches, reporting)
-                if evaluating:
-                    result = self._evaluate()
-                    metrics |= {f"eval/{name}": value for name, value in result.items()}
+                metrics = speed.step(batch, reporting)
+                interrupted = 0
+                try:
+                    if evaluating:
+                        result = self._evaluate()
+                        metrics |= {f"eval/{name}": value for name, value in result.items()}
+                except Stopped as stopped:
+                    interrupted = stopped.number
                 if self.log:
                     self.log.advance()
                     if reporting:
@@ -88,16 +101,24 @@ class _Run:
                 if agreement:
                     agreement.wait()
                 signal, overdue, failed = requests.tolist()
+                signal = interrupted or signal
                 if failed:
                     self.saver.wait()
                 is_best = self.best is not None and self.best.step == step
                 if signal or overdue or is_best or step == self.stop or _due(step, config.checkpoint.every):
                     self._save()
-                if signal and step < self.stop:
+                if interrupted or (signal and step < self.stop):
                     self.saver.wait()
-                    raise signals.Stopped(signal, step)
+                    raise Stopped(signal, f"saved step {step}")
             self.saver.wait()
         return result or self._evaluate()
+
+    @staticmethod
+    def _fetch(speed: Speedometer, batches: Iterator[Batch]) -> Batch | None:
+        """None after a signal, on which all ranks will agree before the batch is needed."""
+        with suppress(Stopped):
+            return speed.fetch(batches)
+        return None
 
     def _headline(self) -> str:
         trainer = self.trainer
@@ -138,6 +159,8 @@ class _Run:
             data=self.dataset.info,
             data_fingerprint=self.dataset.fingerprint,
             best=self.best,
+            working_directory=str(Path.cwd()),
+            **dict(self.history),
         )
         self.saver.save(self.trainer.state(), facts)
         self.saved_at = time.monotonic()

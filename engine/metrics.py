@@ -12,7 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
-from pmoe.errors import UserError
+from pmoe.folders import cannot_write
 
 Metrics = dict[str, float]
 FILE = "metrics.jsonl"
@@ -24,10 +24,6 @@ def read(run: Path) -> list[Metrics]:
     """A run's complete lines: a kill can cut the last one short."""
     text = (run / FILE).read_text() if (run / FILE).exists() else ""
     return [json.loads(line) for line in text.split("\n")[:-1]]
-
-
-def cannot_write(path: Path, error: OSError) -> UserError:
-    return UserError(f"cannot write {path}: {error.strerror}; mend that, and run the same command to go on")
 
 
 class _Appender:
@@ -58,7 +54,7 @@ def _length_up_to(path: Path, step: int) -> int:
 
 
 class Log:
-    def __init__(self, run: Path, start: int, stop: int, quiet: bool) -> None:
+    def __init__(self, run: Path, start: int, stop: int, split: str, quiet: bool) -> None:
         """Drops what an earlier job logged past `start`, as those steps are about to run again."""
         self.lines = _Appender(run / FILE)
         self.lines.file.truncate(_length_up_to(run / FILE, start))
@@ -66,7 +62,7 @@ class Log:
         self.events = _Appender(run / "tb" / f"events.out.tfevents.{time.time():.6f}.pmoe")
         self._event(file_version="brain.Event:2")
         self._event(step=start + 1, session_log={"status": "START"})
-        self.quiet, self.stop, self.warned = quiet, stop, set[str]()
+        self.quiet, self.stop, self.split, self.warned = quiet, stop, split, set[str]()
         # A batch job's log gets plain lines in place of a bar.
         hidden = quiet or start >= stop or None
         self.bar = tqdm(total=stop, initial=start, unit="step", disable=hidden, dynamic_ncols=True)
@@ -90,9 +86,8 @@ class Log:
         else:
             self.bar.set_postfix_str(progress)
         if "eval/accuracy" in metrics:
-            self.say(
-                f"step {step}: accuracy {metrics['eval/accuracy']:.2%} on {metrics['eval/count']} images"
-            )
+            accuracy, count = metrics["eval/accuracy"], metrics["eval/count"]
+            self.say(f"step {step}: accuracy {accuracy:.2%} on {count} {self.split} images")
         self._warn_of_collapse(step, metrics)
 
     def say(self, text: str) -> None:

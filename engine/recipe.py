@@ -1,6 +1,7 @@
 """From a YAML recipe and `key=value` overrides to a checked `Config`."""
 
 import difflib
+import io
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,15 +9,19 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
-from pydantic_core import ErrorDetails
 
+from pmoe.address import Address
+from pmoe.engine import run_files
 from pmoe.engine.config import Config
 from pmoe.errors import UserError
 from pmoe.models.config import idle_keys
-from pmoe.section import Section
+from pmoe.section import LocalPath, Section, explain
+from pmoe.text import decode
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 MAX_BYTES = 2**20
+MAX_VALUES = 10_000
+MAX_DEPTH = 20
 LENGTHS = {"train.epochs", "train.steps"}
 
 Keys = dict[str, Any]
@@ -32,10 +37,35 @@ def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fie
 
 
 FIELDS = dict(_fields(Config))
+TEXT_KEYS = {key for key, field in FIELDS.items() if field.annotation in (str, Address, LocalPath | None)}
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML would let the last of two equal keys win in silence, and read 010 as 8."""
+    """PyYAML would let the last of two equal keys win, read 010 as 8, and expand aliases without end."""
+
+    def __init__(self, text: str) -> None:
+        # As a stream, or its errors would quote the line, which may hold a secret.
+        super().__init__(io.StringIO(text))
+        self.depth, self.size = 0, 0
+        self.anchor_sizes: dict[str, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event, before = self.peek_event(), self.size
+        if isinstance(event, yaml.AliasEvent):
+            # One inside its own anchor has no size yet, and no end.
+            self.size += self.anchor_sizes.get(str(event.anchor), MAX_BYTES * (event.anchor in self.anchors))
+        self.size += MAX_BYTES // MAX_VALUES + len(getattr(event, "value", ""))
+        if self.depth > MAX_DEPTH or self.size > MAX_BYTES:
+            problem = (
+                f"it is past the limit of {MAX_VALUES:,} values, aliases expanded, or {MAX_DEPTH} levels"
+            )
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if event.anchor and not isinstance(event, yaml.AliasEvent):
+            self.anchor_sizes[event.anchor] = self.size - before
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -43,6 +73,9 @@ class _Loader(yaml.SafeLoader):
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
+            # A key is a name, even one such as `off` or `1.10`.
+            if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
+                key.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
     def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
@@ -58,11 +91,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is over the limit of 1 MiB for a recipe; is it the right file?")
-        with path.open("rb") as file:
-            tree = yaml.load(file, _Loader)
+        content = decode(path.read_bytes(), path).replace("\N{NO-BREAK SPACE}", " ")
+        tree = yaml.load("\n".join(line.rstrip() for line in content.split("\n")), _Loader)
     except (OSError, ValueError, yaml.YAMLError) as error:
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error) else ""
-        raise UserError(f"cannot read {path}: {' '.join(str(error).split())}{hint}") from error
+        if "got '?'" in str(error):
+            hint = "; put quotes around a URL"
+        cause = " ".join(str(error).replace('in "<file>",', "at").split())
+        raise UserError(f"cannot read {path}: {cause}{hint}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold keys and values, such as `train: {{epochs: 10}}`")
     return tree
@@ -108,13 +144,15 @@ def parse_overrides(overrides: Iterable[str]) -> Keys:
         if not equals:
             raise UserError(f"{override!r} is not an override; write key=value, as in optim.lr=0.1")
         # A path or a name stays as typed, even if YAML would see a number, a date or a comment in it.
-        if key in FIELDS and FIELDS[key].annotation in (str, str | None) and text != "null":
+        if key in TEXT_KEYS and text != "null":
             keys[key] = text
             continue
         try:
             keys[key] = yaml.load(text, _Loader)
-        except (ValueError, yaml.YAMLError) as error:
-            raise UserError(f"{override}: cannot read the value; write a list as [1,2]") from error
+        except (ValueError, yaml.YAMLError):
+            raise UserError(
+                f"{key}: cannot read the value; write a list as [1,2], and quote any URL in it"
+            ) from None
     return flatten(keys)
 
 
@@ -129,7 +167,13 @@ def recipe_keys(name: str, folder: Path = Path(), inside: tuple[Path, ...] = ())
     tree = read_yaml(path)
     base = tree.pop("base", None)
     under = recipe_keys(str(base), path.parent, (*inside, path.resolve())) if base else {}
-    return merge(under, {"run.dir": f"runs/{path.stem}"}, flatten(tree))
+    keys = merge(under, {"run.dir": f"runs/{path.stem}"}, flatten(tree))
+    if path.name == run_files.RECIPE and run_files.RUN.holds(run := path.parent):
+        # The run may be a copy, or have been started elsewhere.
+        keys["run.dir"] = str(run)
+        if isinstance(shards := keys.get("data.shards"), str):
+            keys["data.shards"] = run_files.locate(shards, run_files.working_directory(run))
+    return keys
 
 
 def make_config(*layers: Keys) -> Config:
@@ -148,7 +192,7 @@ def make_config(*layers: Keys) -> Config:
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
-        raise UserError("\n".join(map(_explain, error.errors()))) from error
+        raise UserError(explain(error)) from None
 
 
 def load_recipe(name: str, overrides: Iterable[str] = ()) -> Config:
@@ -156,7 +200,8 @@ def load_recipe(name: str, overrides: Iterable[str] = ()) -> Config:
 
 
 def keys_of(config: Config) -> Keys:
-    return flatten(config.model_dump(mode="json"))
+    """`data.shards` stays an `Address`, so a config made from these can still read it."""
+    return flatten(config.model_dump(mode="json")) | {"data.shards": config.data.shards}
 
 
 def _suggestion(key: str) -> str:
@@ -167,10 +212,3 @@ def _suggestion(key: str) -> str:
     if section in Config.model_fields:
         return f"use one of {', '.join(field for field in FIELDS if field.startswith(f'{section}.'))}"
     return f"the sections are {', '.join(Config.model_fields)}"
-
-
-def _explain(error: ErrorDetails) -> str:
-    if error["type"] == "value_error":
-        return str(error["ctx"]["error"])
-    key = ".".join(part for part in error["loc"] if isinstance(part, str))
-    return f"{key}={error['input']}: {error['msg'].replace('Input', 'it', 1)}"

@@ -1,9 +1,9 @@
-"""Claiming a run folder, and deciding what a job resumes from."""
+"""Claiming a run folder on all ranks, and finding what a job resumes from."""
 
-import fcntl
 import json
 import platform
 import secrets
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -12,59 +12,49 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-import yaml
 
-from pmoe.data.config import DataConfig
+from pmoe import folders
 from pmoe.data.dataset import Dataset
-from pmoe.engine import checkpoint
-from pmoe.engine.checkpoint import MANIFEST, Best, Checkpoint, Damaged
+from pmoe.engine import resume
+from pmoe.engine.checkpoint import Best, Checkpoint, Damaged
 from pmoe.engine.config import Config
 from pmoe.engine.layout import expert_ranks
-from pmoe.engine.metrics import cannot_write
-from pmoe.engine.recipe import LENGTHS, keys_of
+from pmoe.engine.resume import History
+from pmoe.engine.run_files import ENV, RECIPE, RUN, folder_of, listed
+from pmoe.engine.saver import sync
 from pmoe.engine.world import World
 from pmoe.errors import UserError
 
-LOCK = ".pmoe-run"
-"""Marks a folder as a run. The live job holds a lock on it, which dies with the job."""
 SHARING_SECONDS = 10
-FREE_SECTIONS = ("parallel.", "log.", "eval.", "checkpoint.")
-FREE_KEYS = {"run.dir", "train.stop_at", "train.compile", "model.recompute", *LENGTHS} | {
-    f"data.{key}" for key in DataConfig.FREE_ON_RESUME
-}
 
 
 @contextmanager
 def claim(run: Path, world: World) -> Iterator[None]:
-    """Holds the folder for this job, having proved that all ranks see it."""
+    """Holds the folder for this job, having proved that checkpoints can be saved in it by all ranks."""
     with ExitStack() as stack:
-        token = world.control.first(lambda: _lock(run, stack))
+        world.control.first(lambda: stack.enter_context(folders.claim(run, RUN)))
         try:
+            token = world.control.first(lambda: _rehearse_a_save(run))
             world.control.each(lambda: _await(run / token, world.rank))
         finally:
-            if world.rank == 0:
-                (run / token).unlink(missing_ok=True)
+            for path in run.glob(".shared-*") if world.rank == 0 else ():
+                shutil.rmtree(path, ignore_errors=True)
         yield
 
 
-def _lock(run: Path, stack: ExitStack) -> str:
+def _rehearse_a_save(run: Path) -> str:
+    """Gives the name of a new folder, for the other ranks to look for."""
+    token = f".shared-{secrets.token_hex(8)}"
     try:
-        run.mkdir(parents=True, exist_ok=True)
-        # A copy made with `cp run/*` lacks the mark, and a new volume comes with lost+found.
-        is_run = (run / LOCK).exists() or any((path / MANIFEST).exists() for path in checkpoint.listed(run))
-        if not is_run and any(path.name != "lost+found" for path in run.iterdir()):
-            raise UserError(f"run.dir={run} holds files but is not a pmoe run; choose a new or empty folder")
-        fcntl.flock(stack.enter_context((run / LOCK).open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        for stale in run.glob(".shared-*"):
-            stale.unlink()
-        token = f".shared-{secrets.token_hex(8)}"
-        (run / token).touch()
-    except BlockingIOError as error:
-        raise UserError(
-            f"another job is running in run.dir={run}; end it, or choose another folder"
-        ) from error
+        (partial := run / f"{token}-partial").mkdir()
+        (partial / "file").touch()
+        sync(partial)
+        partial.rename(run / token)
     except OSError as error:
-        raise UserError(f"cannot use run.dir={run}: {error.strerror}; choose another folder") from error
+        raise UserError(
+            f"run.dir={run} is on a file system that cannot sync or rename a folder ({error.strerror}), "
+            "which every checkpoint needs; choose another, or mount gcsfuse with --rename-dir-limit=10000"
+        ) from error
     return token
 
 
@@ -104,7 +94,7 @@ def damage(found: Checkpoint, world: World) -> str | None:
 def last_good(run: Path, world: World) -> tuple[Checkpoint | None, dict[Path, str]]:
     """The newest sound checkpoint, and what is wrong with each one after it."""
     damaged: dict[Path, str] = {}
-    for path in reversed(world.control.first(lambda: checkpoint.listed(run))):
+    for path in reversed(world.control.first(lambda: listed(run))):
         found = Checkpoint(path)
         if not (fault := damage(found, world)):
             return found, damaged
@@ -122,7 +112,7 @@ def best_left(run: Path, saved: Checkpoint, world: World) -> tuple[Best | None, 
     best = saved.manifest.best
     if best is None or best.step == saved.manifest.step:
         return best, {}
-    path = checkpoint.folder_of(run, best.step)
+    path = folder_of(run, best.step)
     if not world.control.first(path.exists):
         return None, {}
     return (None, {path: fault}) if (fault := damage(Checkpoint(path), world)) else (best, {})
@@ -134,29 +124,21 @@ def set_aside(damaged: dict[Path, str]) -> None:
         print(f"pmoe: {fault}; set aside as {aside.name}", file=sys.stderr)
 
 
-def check_resume(saved: Checkpoint, config: Config, steps: int, data_fingerprint: str) -> None:
-    """Refuses to go on from a checkpoint with anything that would have changed it."""
-    run, manifest = config.run.dir, saved.manifest
-    before, now = keys_of(saved.config), keys_of(config)
-    # Only BatchNorm and a per-image head's losses see where the micro-batches are cut.
-    free = FREE_KEYS | ({"train.accumulate"} if config.model.kind in ("vit", "two_layer") else set())
-    changed = [
-        f"{key}={now.get(key)} (it was {before.get(key)})"
-        for key in before | now
-        if before.get(key) != now.get(key)
-        and (key == "parallel.batch_norm" or not (key in free or key.startswith(FREE_SECTIONS)))
-    ]
-    if steps < manifest.steps:
-        changed.append(f"train.epochs or train.steps giving {steps} steps (it was {manifest.steps})")
-    if not changed and data_fingerprint != manifest.data_fingerprint:
-        changed.append(f"other data at data.shards={now['data.shards']} (it was {before['data.shards']})")
-    if changed:
+def check_resume(saved: Checkpoint, config: Config, dataset: Dataset, amend: bool) -> History:
+    """Refuses to go on from a checkpoint with anything that would have changed it. Gives the run's past."""
+    manifest, began = saved.manifest, saved.config
+    same_task = not resume.changes(began, began.model_copy(update={"data": config.data}), resume.FREE)
+    if same_task and dataset.fingerprint != manifest.data_fingerprint:
         raise UserError(
-            f"cannot resume {run} with {', '.join(changed)}; change that back, or set another run.dir"
+            f"cannot resume {config.run.dir} with other data at data.shards={config.data.shards} "
+            f"(it was {began.data.shards}); give the data that it began with, or set another run.dir"
         )
+    amended = resume.amendments(began, manifest.step, config, dataset.counts["train"], amend)
+    ended = [manifest.step] if manifest.step == manifest.steps else []
+    return History(finished=sorted({*manifest.finished, *ended}), amendments=manifest.amendments + amended)
 
 
-def describe(run: Path, config: Config, world: World) -> None:
+def describe(run: Path, config: Config, history: History, split: str, world: World) -> None:
     """Writes `config.yaml` and `env.json`."""
     env = {
         "python": platform.python_version(),
@@ -166,12 +148,8 @@ def describe(run: Path, config: Config, world: World) -> None:
         "threads": torch.get_num_threads(),
         "ranks": world.size,
         "expert_ranks": expert_ranks(config, world.size, world.node_ranks),
+        "working_directory": str(Path.cwd()),
+        "eval_split": split,
     }
-    resolved = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    for name, text in (("config.yaml", resolved), ("env.json", json.dumps(env, indent=2) + "\n")):
-        try:
-            # By a rename, as this may be the very recipe that the job was started from.
-            (run / ".new").write_text(text, "utf-8")
-            (run / ".new").replace(run / name)
-        except OSError as error:
-            raise cannot_write(run / name, error) from error
+    folders.write(run / RECIPE, resume.recipe_text(config, history))
+    folders.write(run / ENV, json.dumps(env, indent=2) + "\n")

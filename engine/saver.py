@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pmoe.engine.checkpoint import MANIFEST, SUMS, VERSION, Facts, Manifest, Stored, folder_of, listed, sha256
+from pmoe import folders
+from pmoe.engine.checkpoint import SUMS, VERSION, Facts, Manifest, Stored, sha256
+from pmoe.engine.run_files import MANIFEST, folder_of, listed
 from pmoe.engine.state import Piece
 from pmoe.engine.world import World
-from pmoe.errors import UserError
+from pmoe.errors import NotFinite, UserError
 
 Written = tuple[str, str, list[tuple[str, tuple[int, ...], int, int]]]
 """A file, its checksum, and the name, shape, start and stop of each piece in it."""
@@ -70,6 +72,8 @@ class Saver:
             channel.first(lambda: self._commit(written, facts))
         except UserError as error:
             channel.first(lambda: shutil.rmtree(self.partial, ignore_errors=True))
+            if isinstance(error, NotFinite):
+                raise NotFinite(f"could not save step {facts.step}, as {error}") from None
             raise UserError(
                 f"could not save step {facts.step} in {self.run}: {error}. Earlier checkpoints are intact; "
                 "mend that, and run the same command again"
@@ -85,7 +89,7 @@ class Saver:
         for name, values in tensors.items():
             # numpy, as torch would start a second pool of threads beside the one that trains.
             if values.is_floating_point() and not np.isfinite(values.float().numpy()).all():
-                raise UserError(f"{name} is not finite; lower optim.lr, or set optim.clip")
+                raise NotFinite(f"{name} is not finite")
         path = self.partial / f"rank-{self.world.rank:05d}.safetensors"
         # A network file system may not show rank 0's new folder yet.
         self.partial.mkdir(exist_ok=True)
@@ -113,10 +117,18 @@ class Saver:
         self.partial.rename(folder_of(self.run, facts.step))
         sync(self.partial.parent)
 
-        best = facts.best and folder_of(self.run, facts.best.step)
+        kept = [*facts.finished, *([facts.best.step] if facts.best else [])]
         for old in listed(self.run)[: -self.keep]:
-            if old != best:
-                # Renamed first, so that a kill never leaves half a checkpoint under a good name.
-                gone = old.rename(self.partial.with_name(f"{self.partial.name}-{old.name}"))
-                # On NFS a file that is open elsewhere stays. The next save tries again.
-                shutil.rmtree(gone, ignore_errors=True)
+            if old not in (folder_of(self.run, step) for step in kept):
+                self._delete(old)
+
+    def _delete(self, old: Path) -> None:
+        """Unless a reader has pinned it. The next save then tries again."""
+        with ExitStack() as stack:
+            with suppress(FileNotFoundError, PermissionError):
+                if not folders.try_lock(stack.enter_context((old / SUMS).open("r+b")).fileno()):
+                    return
+            # Renamed first, so that a kill never leaves half a checkpoint under a good name.
+            gone = old.rename(self.partial.with_name(f"{self.partial.name}-{old.name}"))
+        # On NFS a file that is open elsewhere stays.
+        shutil.rmtree(gone, ignore_errors=True)

@@ -3,18 +3,21 @@
 import math
 
 from pmoe.engine.config import Config
+from pmoe.engine.layout import batch_unit
 from pmoe.errors import UserError
 
 
 class Schedule:
     """`step` is the number of steps done so far."""
 
-    def __init__(self, config: Config, train_images: int) -> None:
+    def __init__(self, config: Config, train_images: int, ranks: int = 1) -> None:
         train, self.optim = config.train, config.optim
         if train.batch_size > train_images:
+            size = train_images - train_images % batch_unit(config, ranks)
+            remedy = f"use at most train.batch_size={size}" if size else "train on more, or on fewer ranks"
             raise UserError(
                 f"train.batch_size={train.batch_size} is more than the {train_images} training images; "
-                "lower it"
+                f"{remedy}"
             )
         self.epoch_steps = train_images // train.batch_size
         self.router_steps = train.router_epochs * self.epoch_steps

@@ -7,20 +7,13 @@ from types import FrameType
 
 import psutil
 
+from pmoe.data import download
+
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 ECHO_SECONDS = 1
 """One Ctrl-C reaches a rank twice: from the terminal, and from its launcher."""
 _received: list[tuple[int, float]] = []
 _launchers: list[int] = []
-
-
-class Stopped(Exception):
-    """A signal ended the run early, with nothing lost."""
-
-    def __init__(self, number: int, step: int) -> None:
-        done = f"saved step {step}" if step else "stopped before the first step"
-        super().__init__(f"{signal.Signals(number).name}: {done}; run the same command to go on")
-        self.exit_code = 128 + number
 
 
 def _note(number: int, _: FrameType | None) -> None:
@@ -33,6 +26,13 @@ def listen() -> None:
     """From now on a signal asks `train` to save and stop. A second Ctrl-C ends the process at once."""
     for number in SIGNALS:
         signal.signal(number, _note)
+    download.stop_signal = received
+
+
+def hear_of(number: int) -> None:
+    """Another rank's signal counts here too, so that it ends a download that holds all ranks up."""
+    if number and not _received:
+        _received.append((number, time.monotonic()))
 
 
 def follow(launchers: list[int]) -> None:

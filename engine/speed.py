@@ -41,20 +41,25 @@ class Speedometer:
             self.config, trainer.info
         )
 
-    def step(self, batches: Iterator[Batch], report: bool) -> Metrics:
-        world = self.trainer.world
-        if self.trainer.steps_done + 1 != self.config.log.profile or world.rank > 0:
-            return self._step(batches, report)
-        with profiler(world.device) as trace:
-            metrics = self._step(batches, report)
-        trace.export_chrome_trace(str(Path(self.config.run.dir).expanduser() / "trace.json"))
-        return metrics
-
-    def _step(self, batches: Iterator[Batch], report: bool) -> Metrics:
+    def fetch(self, batches: Iterator[Batch]) -> Batch:
         start = time.perf_counter()
         with record_function("pmoe.data"):
             batch = next(batches)
-        self.waited += time.perf_counter() - start
+        self.waited += (waited := time.perf_counter() - start)
+        self.seconds += waited
+        return batch
+
+    def step(self, batch: Batch, report: bool) -> Metrics:
+        world = self.trainer.world
+        if self.trainer.steps_done + 1 != self.config.log.profile or world.rank > 0:
+            return self._step(batch, report)
+        with profiler(world.device) as trace:
+            metrics = self._step(batch, report)
+        trace.export_chrome_trace(str(Path(self.config.run.dir).expanduser() / "trace.json"))
+        return metrics
+
+    def _step(self, batch: Batch, report: bool) -> Metrics:
+        start = time.perf_counter()
         metrics = self.trainer.step(batch, report)
         self.seconds += time.perf_counter() - start
         self.steps += 1

@@ -20,12 +20,13 @@ from pmoe.engine.collectives import IN_STEP, GroupPeers
 from pmoe.engine.config import Config
 from pmoe.engine.exchange import make_ranks
 from pmoe.engine.layout import batch_rows
+from pmoe.engine.memory import refuse_too_large
 from pmoe.engine.metrics import Metrics
 from pmoe.engine.schedule import Schedule
 from pmoe.engine.state import Piece, pieces, under
-from pmoe.engine.warm_start import warm_start
+from pmoe.engine.warm_start import Source, open_source, warm_start, with_source_keys
 from pmoe.engine.world import World
-from pmoe.errors import UserError
+from pmoe.errors import NotFinite, UserError
 from pmoe.models.monitor import summarise
 from pmoe.models.network import Network, build
 from pmoe.models.routers.base import RouterStats
@@ -65,24 +66,40 @@ class Objective(nn.Module):
         return loss * (loss.detach() * 0 + 1)
 
 
+def _open_source(config: Config, info: DataInfo, world: World) -> Source:
+    opened: list[Source] = []
+    world.control.each(lambda: opened.append(open_source(config, info, world.rank, world.size)))
+    seen = world.control.gather((opened[0].notes, opened[0].keys, opened[0].mean))
+    if any(each != seen[0] for each in seen):
+        raise UserError(f"ranks saw different versions of train.init={config.train.init}; give a checkpoint")
+    return opened[0]
+
+
 class Trainer:
     def __init__(
         self, config: Config, dataset: Dataset, world: World, saved: Checkpoint | None = None
     ) -> None:
         """Sets `dataset.info` to the normalisation that the saved or pretrained weights expect."""
+        self.schedule = Schedule(config, dataset.counts["train"], world.size)
+        source = None
+        if config.train.init and not saved:
+            source = _open_source(config, dataset.info, world)
+            config = with_source_keys(config, source)
         self.config, self.world = config, world
-        self.schedule = Schedule(config, dataset.counts["train"])
         self.rows = batch_rows(config, world.rank, world.size)
         self.rows_B = torch.tensor(self.rows, device=world.device)
         self.ranks = make_ranks(config, world)
+        refuse_too_large(config, dataset.info, self.ranks, world.device)
         network = build(config.model, config.moe, shape_of(dataset.info), config.run.seed, self.ranks)
         self.network, self.layers = network, network.moe_layers()
         # Before DeepSpeed starts, so that it takes its master weights from these.
         if saved:
             saved.fill(self._pieces("model", network.state_dict()))
             dataset.info = saved.manifest.data
-        elif config.train.init:
-            dataset.info = self._warm_start(dataset.info)
+        elif source:
+            dataset.info, note = warm_start(network, config, dataset.info, source)
+            if world.rank == 0:
+                print(note, file=sys.stderr)
         network.to(world.device)
         self.info, self.augment = dataset.info, Augment(config.data, dataset.info)
         self.objective = Objective(network, config, world.device)
@@ -96,17 +113,6 @@ class Trainer:
         for layer in self.layers.values() if self.schedule.router_steps else ():
             for parameter in layer.router.parameters():
                 parameter.register_hook(lambda grad: grad * (self.steps_done < self.schedule.router_steps))
-
-    def _warm_start(self, info: DataInfo) -> DataInfo:
-        config, world = self.config, self.world
-        starts = world.control.each(lambda: warm_start(self.network, config, info, world.rank, world.size))
-        if any(start != starts[0] for start in starts):
-            raise UserError(
-                f"ranks saw different versions of train.init={config.train.init}; give a checkpoint"
-            )
-        if world.rank == 0:
-            print(starts[0][1], file=sys.stderr)
-        return starts[0][0]
 
     def step(self, batch: Batch, report: bool = False) -> Metrics:
         """Trains on this rank's rows of a global batch. Only to `report` are metrics read off the device."""
@@ -139,11 +145,9 @@ class Trainer:
         metrics = self._report(losses, by_layer) if report else {}
         norm = self.engine.step()
         if not math.isfinite(norm):
-            raise UserError(
-                f"the loss or gradient of step {done + 1} is not finite, so the run stops with its "
-                f"checkpoints intact; lower optim.lr={config.optim.lr}, "
-                "or set optim.clip or optim.warmup_steps"
-            )
+            error = NotFinite(f"the loss or gradient of step {done + 1} is not finite")
+            error.steps_done = done
+            raise error
         self._after_step(by_layer)
         return metrics | {"train/lr": rate, "train/grad_norm": norm} if report else {}
 

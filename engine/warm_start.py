@@ -1,5 +1,6 @@
 """`train.init`: a new run's weights from an earlier run, an export or a pretrained ViT."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,10 +15,14 @@ from torch.nn import functional as F
 from pmoe.data.info import DataInfo
 from pmoe.engine import checkpoint, export, pretrained
 from pmoe.engine.config import Config
+from pmoe.engine.recipe import keys_of, make_config
+from pmoe.engine.resume import FROM_SOURCE
 from pmoe.engine.state import Piece, pieces
 from pmoe.errors import UserError
 from pmoe.models.config import NETWORKS, ModelConfig
-from pmoe.models.network import Network
+from pmoe.models.experts.base import expert_state
+from pmoe.models.network import Network, build
+from pmoe.models.ranks import ONE_RANK
 from pmoe.models.vit import ViT
 
 HUB = "hf:"
@@ -37,7 +42,8 @@ class Source:
     keys: dict[str, Any]
     """The `model` keys that a recipe must share with it."""
     grid: tuple[int, int]
-    classes: int
+    classes: list[str] | None
+    """None if only their number is known, from the head."""
     mean: list[float]
     std: list[float]
     notes: list[str] = field(default_factory=list)
@@ -63,16 +69,22 @@ def _whole(name: str, entry: Entry) -> Tensor:
 def _keys(model: ModelConfig) -> dict[str, Any]:
     if model.kind == "vit":
         shape = dict(zip(("depth", "dim", "heads"), model.vit_shape, strict=True))
-        return model.model_dump(include={"kind", "patch", "pool", "norm_eps"}) | shape
+        parts = {
+            "class_token": model.has_class_token,
+            "norm_after_pool": bool(model.norm_after_pool),
+            "activation": model.activation or "gelu",
+        }
+        return model.model_dump(include={"kind", "patch", "pool", "norm_eps"}) | shape | parts
     return {"kind": model.kind} if model.kind in NETWORKS else {}
 
 
 def _ours(entries: dict[str, Entry], model: ModelConfig, info: DataInfo, step: int) -> Source:
     grid = (info.height // model.patch, info.width // model.patch)
-    return Source(entries, _keys(model), grid, len(info.classes), info.mean, info.std, [f"its step {step}"])
+    return Source(entries, _keys(model), grid, info.classes, info.mean, info.std, [f"its step {step}"])
 
 
-def _open(name: str, channels: int, rank: int, ranks: int) -> Source:
+def open_source(config: Config, info: DataInfo, rank: int = 0, ranks: int = 1) -> Source:
+    name = str(config.train.init)
     path = pretrained.download(name.removeprefix(HUB)) if name.startswith(HUB) else Path(name).expanduser()
     if not path.exists():
         raise UserError(f"train.init={name} does not exist; give a path, or {HUB}OWNER/MODEL for a hub model")
@@ -80,12 +92,8 @@ def _open(name: str, channels: int, rank: int, ranks: int) -> Source:
         description, tensors = export.read_export(folder)
         return _ours(_entries(tensors), description.model, description.data, description.step)
     if path.is_file() or (path / export.CONFIG).exists() or (path / export.WEIGHTS).exists():
-        vit = pretrained.read_pretrained(path, channels)
-        classes = len(vit.tensors.get("head.weight", ()))
-        notes = (
-            [] if vit.normalisation_known else ["no file beside it gives its mean and std, so both are 0.5"]
-        )
-        return Source(_entries(vit.tensors), vit.keys, vit.grid, classes, vit.mean, vit.std, notes)
+        vit = pretrained.read_pretrained(path, info.channels)
+        return Source(_entries(vit.tensors), vit.keys, vit.grid, None, vit.mean, vit.std, vit.notes)
 
     saved = checkpoint.find(path)
     saved.verify(rank, ranks)
@@ -102,11 +110,28 @@ def _open(name: str, channels: int, rank: int, ranks: int) -> Source:
     return _ours(entries, saved.config.model, saved.manifest.data, saved.manifest.step)
 
 
+def with_source_keys(config: Config, source: Source) -> Config:
+    """Takes from a ViT the keys that a recipe may leave to it, where they are not the defaults."""
+    if config.model.kind != "vit":
+        return config
+    ours, defaults = keys_of(config), _keys(config.model)
+    differing = {
+        f"model.{name}": value
+        for name, value in source.keys.items()
+        if f"model.{name}" in FROM_SOURCE and value != defaults[name]
+    }
+    if config.model.pool == "token":
+        differing.pop("model.class_token", None)
+    return make_config(ours | {key: value for key, value in differing.items() if ours[key] is None})
+
+
 def _check_keys(source: Source, config: Config) -> None:
     """Some differences, such as the number of heads, show in no tensor's shape."""
     if not (ours := _keys(config.model)):
         return
-    if wrong := [f"model.{key}={value}" for key, value in source.keys.items() if ours.get(key) != value]:
+    if wrong := [
+        f"model.{key}={str(value).lower()}" for key, value in source.keys.items() if ours.get(key) != value
+    ]:
         raise UserError(f"train.init={config.train.init} is another network; set {' '.join(wrong)}")
     guessed = "dim" in source.keys and "heads" not in source.keys and not config.model.heads
     if guessed and ours["dim"] != USUAL_HEAD_WIDTH * ours["heads"]:
@@ -141,21 +166,33 @@ def _upcycle(source: Source, network: Network) -> None:
             layer.shared.fc2.weight.zero_()
 
 
-def _is_head(piece: Piece, entry: Entry | None, theirs: int, ours: int) -> bool:
-    """Whether a tensor is missing or unlike the source's only as the classes are."""
-    if entry is None:
-        return not theirs and piece.name.startswith("head.")
-    pairs = set(zip(entry.shape, piece.shape, strict=False))
-    return len(entry.shape) == len(piece.shape) and {(a, b) for a, b in pairs if a != b} == {(theirs, ours)}
+def _differing(one: tuple[int, ...], other: tuple[int, ...]) -> set[int]:
+    return {axis for axis, sizes in enumerate(itertools.zip_longest(one, other)) if sizes[0] != sizes[1]}
+
+
+def _head(network: Network, config: Config, info: DataInfo) -> dict[str, set[int]]:
+    """The names of the tensors that depend on the classes, with the axes that do.
+
+    Sizes alone cannot tell, as there may be as many experts as classes. A network for one more class can.
+    """
+    if config.model.kind == "two_layer":
+        return {}
+    shape, ranks = checkpoint.shape_of(info), next((e.ranks for _, e in expert_state(network)), ONE_RANK)
+    with torch.device("meta" if config.model.kind in NETWORKS else "cpu"):
+        other = build(
+            config.model, config.moe, shape._replace(classes=shape.classes + 1), 0, ranks
+        ).state_dict()
+    axes = {name: _differing(own.shape, other[name].shape) for name, own in network.state_dict().items()}
+    return {name: own for name, own in axes.items() if own}
 
 
 @torch.no_grad()
 def warm_start(
-    network: Network, config: Config, info: DataInfo, rank: int = 0, ranks: int = 1
+    network: Network, config: Config, info: DataInfo, source: Source | None = None
 ) -> tuple[DataInfo, str]:
     """Fills the network. Gives `info` with the mean and std that the weights expect, and what was done."""
     name = str(config.train.init)
-    source = _open(name, info.channels, rank, ranks)
+    source = source or open_source(config, info)
     _check_keys(source, config)
     if len(source.mean) != info.channels:
         raise UserError(
@@ -166,15 +203,17 @@ def warm_start(
     _upcycle(source, network)
 
     optional = tuple(f"{prefix}.{part}." for prefix in network.moe_layers() for part in ("router", "shared"))
-    new = set()
+    new, head = set(), _head(network, config, info)
+    same_classes = source.classes in (None, info.classes)
     for piece in pieces(network, network.state_dict()):
         entry = source.entries.pop(piece.name, None)
-        if entry and entry.shape == piece.shape:
+        axes = head.get(piece.name)
+        if entry and entry.shape == piece.shape and (same_classes or axes is None):
             entry.fill(piece)
+        elif axes is not None and (entry is None or _differing(entry.shape, piece.shape) <= axes):
+            new.add("head")
         elif piece.name.startswith(optional) and (entry is None or ".router." in piece.name):
             new.add("routers" if ".router." in piece.name else "shared experts")
-        elif _is_head(piece, entry, source.classes, len(info.classes)):
-            new.add("head")
         else:
             raise UserError(
                 f"the model needs {piece.name} as {list(piece.shape)}, but train.init={name} has "

@@ -18,10 +18,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from pmoe.data.addresses import public
+from pmoe.address import without_credentials
+from pmoe.engine import signals
 from pmoe.engine.meeting import Meeting, meet, world_size
-from pmoe.engine.signals import Stopped
-from pmoe.errors import UserError
+from pmoe.errors import NotFinite, Stopped, UserError
 
 BEAT_SECONDS = 0.5
 GRACE_SECONDS = 2
@@ -35,17 +35,15 @@ class Ending(NamedTuple):
     text: str = ""
 
 
-def without_credentials(text: str) -> str:
-    return re.sub(r"\w+://\S+", lambda url: public(url[0]), text)
-
-
 def ending_of(error: BaseException) -> Ending:
     if isinstance(error, Stopped):
-        return Ending(error.exit_code, str(error))
+        return Ending(128 + error.number, str(error))
     if isinstance(error, KeyboardInterrupt):
         return Ending(128 + signal.SIGINT, "interrupted")
     if isinstance(error, SystemExit):
         return Ending(1, error.code) if isinstance(error.code, str) else Ending(error.code or 0)
+    if isinstance(error, NotFinite):
+        return Ending(1, f"{error}; lower optim.lr, or set optim.clip")
     if isinstance(error, UserError | OSError):
         return Ending(1, str(error))
     text = str(error)
@@ -110,7 +108,10 @@ class _Watcher(threading.Thread):
     def _beat(self, seconds: float) -> list[int]:
         """Whether any rank still runs; and the lowest rank that failed, counted from the end, or 0."""
         ended = self.ended.wait(seconds)
-        return self._largest([not ended, bool(self.ending.code) * (self.meeting.size - self.meeting.rank)])
+        failed = bool(self.ending.code) * (self.meeting.size - self.meeting.rank)
+        *state, number = self._largest([not ended, failed, signals.received()])
+        signals.hear_of(number)
+        return state
 
     def _fail(self) -> NoReturn:
         rank, code, text = self.meeting.rank, 0, b""

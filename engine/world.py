@@ -38,7 +38,7 @@ class Channel:
         try:
             result = work()
         except (UserError, OSError) as error:
-            result = UserError(str(error))
+            result = error if isinstance(error, UserError) else UserError(str(error))
         results = self.gather(result)
         for result in results:
             if isinstance(result, UserError):

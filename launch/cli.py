@@ -4,9 +4,11 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
+from pmoe.address import without_credentials
 from pmoe.engine.meeting import world_size
-from pmoe.engine.watch import guarded, leave, without_credentials
+from pmoe.engine.watch import guarded, leave
 from pmoe.launch import (
     data_commands,
     discovery,
@@ -20,10 +22,13 @@ from pmoe.launch import (
 COMMANDS = (train_commands, data_commands, export_commands, study_commands, scale_command, keys_command)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(without_credentials(message))
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "pmoe", description="Train patch-level mixture-of-experts vision models."
-    )
+    parser = _Parser("pmoe", description="Train patch-level mixture-of-experts vision models.")
     # Launchers add this flag, in either spelling; the environment says the same.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -32,7 +37,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args, rest = parser.parse_known_args(argv)
     # argparse stops filling a list of positionals at the first option.
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {without_credentials(' '.join(rest))}")
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         args.overrides += rest
     args.argv = list(argv)

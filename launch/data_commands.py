@@ -5,8 +5,9 @@ import os
 import shlex
 import signal
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from pmoe.launch.options import count, local_path
 
 if TYPE_CHECKING:
     from pmoe.data.manifest import Manifest
@@ -21,7 +22,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     prepare = actions.add_parser("prepare", help="write a data set as shards with a manifest")
     prepare.add_argument("kind", choices=KINDS)
     prepare.add_argument(
-        "--source", type=_path, help="folder or archive; without it, CIFAR and MNIST are downloaded"
+        "--source", type=local_path, help="folder or archive; without it, CIFAR and MNIST are downloaded"
     )
     prepare.add_argument("--encoding", choices=("raw", "jpg"), help="default: raw up to 128 pixels, then jpg")
     amount = "images to set aside from training: a count, or a share below 1"
@@ -29,7 +30,21 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     prepare.add_argument(
         "--test", type=_amount, metavar="N", help="likewise; 0.1 if the source has no test split"
     )
-    prepare.add_argument("--shard-samples", type=_count, metavar="N", help="images in a shard")
+    prepare.add_argument("--shard-samples", type=count(), metavar="N", help="images in a shard")
+    prepare.add_argument(
+        "--class-level",
+        type=_level,
+        metavar="N|all",
+        help="which folders are the classes, if they are nested",
+    )
+    prepare.add_argument(
+        "--exclude",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PATTERN",
+        help="folders or files to leave out",
+    )
     prepare.set_defaults(run=_prepare)
 
     index = actions.add_parser("index", help="write a manifest for WebDataset shards made elsewhere")
@@ -38,7 +53,10 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         index.add_argument(
             f"--{split}", nargs="+", required=split == "train", default=[], metavar="URLS", help=urls
         )
-    index.add_argument("--classes", type=_path, metavar="FILE", help="the classes' names, one a line")
+    index.add_argument("--classes", type=local_path, metavar="FILE", help="the classes' names, one a line")
+    index.add_argument("--labels-are", choices=("names", "numbers"), help="if they could be either")
+    index.add_argument("--image-field", metavar="FIELD", help="such as input.jpg, if a sample has several")
+    index.add_argument("--label-field", metavar="FIELD", help="such as fine.cls, or a key of the JSON file")
     index.set_defaults(run=_index)
 
     verify = actions.add_parser("verify", help="read and check every shard and image")
@@ -49,33 +67,47 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         (prepare, "64 for celeba and folder"),
         (index, "the first image's, if all agree"),
     ):
-        parser.add_argument("--out", type=_path, required=True, metavar="DIR", help="where to write")
+        parser.add_argument("--out", type=local_path, required=True, metavar="DIR", help="where to write")
         parser.add_argument(
-            "--size", type=_count, help=f"side to scale and centre-crop to; default: {default}"
+            "--size", type=count(), help=f"side to scale and centre-crop to; default: {default}"
         )
         parser.add_argument("--grey", action="store_true", help="keep one channel")
+        parser.add_argument(
+            "--range",
+            dest="pixel_range",
+            type=float,
+            nargs=2,
+            metavar=("BLACK", "WHITE"),
+            help="for images deeper than 8 bits; default: what the whole data set uses",
+        )
+        parser.add_argument(
+            "--skip-damaged", action="store_true", help="leave out images that cannot be read"
+        )
     for parser in (prepare, index, verify):
-        parser.add_argument("--workers", type=_count, default=_cores(), help="processes; default: one a core")
+        parser.add_argument(
+            "--workers", type=count(), default=_cores(), help="processes; default: one a core"
+        )
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
-    return int(text)
-
-
 def _amount(text: str) -> float:
     return (
-        float(text) if text.startswith(("0.", ".")) and text.replace(".", "", 1).isdecimal() else _count(text)
+        float(text)
+        if text.startswith(("0.", ".")) and text.replace(".", "", 1).isdecimal()
+        else count()(text)
     )
+
+
+def _level(text: str) -> int:
+    return 0 if text == "all" else count()(text)
+
+
+def _image_options(args: argparse.Namespace) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in ("size", "grey", "skip_damaged", "workers")}
+    return options | {"pixel_range": args.pixel_range and tuple(args.pixel_range)}
 
 
 def _clean_up_when_terminated() -> None:
@@ -96,22 +128,22 @@ def _prepare(args: argparse.Namespace) -> None:
     from pmoe.data.prepare import prepare
 
     _clean_up_when_terminated()
-    options = ("size", "grey", "encoding", "validation", "test", "shard_samples", "workers")
-    manifest = prepare(args.kind, args.out, args.source, **{name: getattr(args, name) for name in options})
+    names = ("encoding", "validation", "test", "class_level", "exclude", "shard_samples")
+    options = _image_options(args) | {name: getattr(args, name) for name in names}
+    manifest = prepare(args.kind, args.out, args.source, **options)
     print(f"Wrote {_summary(manifest)}. Train with data.shards={shlex.quote(str(args.out))}")
 
 
 def _index(args: argparse.Namespace) -> None:
+    from pmoe.data.holdout import TEST_SHARE
     from pmoe.data.index import index
-    from pmoe.data.splits import TEST_SHARE
 
     _clean_up_when_terminated()
     urls = {split: getattr(args, split) for split in ("train", "validation", "test") if getattr(args, split)}
-    manifest = index(urls, args.out, size=args.size, grey=args.grey, names=args.classes, workers=args.workers)
+    fields = {name: getattr(args, name) for name in ("labels_are", "image_field", "label_field")}
+    manifest = index(urls, args.out, names=args.classes, **_image_options(args), **fields)
     if not args.test:
-        print(
-            f"Note: with no --test, runs set aside a fixed {TEST_SHARE:.0%} of the images as the test split."
-        )
+        print(f"Note: with no --test, runs set aside about {TEST_SHARE:.0%} of the images as the test split.")
     print(f"Indexed {_summary(manifest)}. Train with data.shards={shlex.quote(str(args.out))}")
 
 

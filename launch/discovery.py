@@ -4,6 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -49,11 +50,26 @@ def _launchers(env: Variables) -> list[int]:
 
 def _is_srun_task(env: Variables) -> bool:
     """A batch script or an interactive shell has SLURM_NTASKS too, but is only one process."""
-    if "SLURM_PROCID" not in env or "SLURM_PTY_PORT" in env:
+    if "SLURM_PROCID" not in env or _is_in_a_shell(env):
         return False
     if "SLURM_STEP_ID" in env:
         return 0 <= int(env["SLURM_STEP_ID"]) < FIRST_SPECIAL_STEP
     return "SLURM_TASK_PID" not in env and env.get("ENVIRONMENT") != "BATCH"
+
+
+def _is_in_a_shell(env: Variables) -> bool:
+    """Whether this runs inside `srun --pty bash`, or in a batch script that was submitted from there.
+
+    Every step that is started from such a shell inherits its variables, so only the processes can tell.
+    """
+    task = int(env.get("SLURM_TASK_PID", 0))
+    if "SLURM_PTY_PORT" not in env or env["SLURM_PROCID"] != "0" or task == os.getpid():
+        return False
+    with suppress(psutil.Error):
+        process = psutil.Process(task)
+        if process.terminal() or ".batch]" in " ".join(psutil.Process(process.ppid()).cmdline()):
+            return True
+    return os.isatty(0)
 
 
 def first_host(nodes: str) -> str:

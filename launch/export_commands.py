@@ -3,10 +3,9 @@
 import argparse
 import json
 import sys
-from pathlib import Path
 
 from pmoe.errors import UserError
-from pmoe.launch.stored import add_stored_options
+from pmoe.launch.options import add_stored_options, count, local_path
 
 BATCH = 32
 
@@ -14,26 +13,30 @@ BATCH = 32
 def add_commands(commands: argparse._SubParsersAction) -> None:
     export = commands.add_parser("export", help="write a run's weights as model.safetensors and config.json")
     add_stored_options(export)
-    export.add_argument("--out", type=Path, required=True, help="a new folder, or an export to replace")
+    export.add_argument("--out", type=local_path, required=True, help="a new folder, or an export to replace")
     export.add_argument("--onnx", action="store_true", help="also write model.onnx, for any batch size")
     export.set_defaults(run=_export)
     predict = commands.add_parser("predict", help="classify image files, one line of JSON each")
     add_stored_options(predict, exports_too=True)
-    predict.add_argument("images", nargs="+", metavar="image")
-    predict.add_argument("--top", type=int, default=5, help="how many classes to list (default: 5)")
+    predict.add_argument("images", nargs="+", metavar="image", type=_image)
+    predict.add_argument("--top", type=count(), default=5, help="how many classes to list (default: 5)")
     predict.set_defaults(run=_predict)
+
+
+def _image(text: str) -> str:
+    """As typed, since the output repeats it."""
+    local_path(text)
+    return text
 
 
 def _export(args: argparse.Namespace) -> None:
     from pmoe.engine.export import export
 
-    export(args.folder, args.out.expanduser(), args.best, args.onnx, args.trust_code)
+    export(args.folder, args.out, args.best, args.onnx, args.trust_code)
     print(f"exported {args.folder} to {args.out}", file=sys.stderr)
 
 
 def _predict(args: argparse.Namespace) -> None:
-    if args.top < 1:
-        raise UserError(f"--top {args.top} would list no class; give 1 or more")
     import torch
 
     from pmoe.data.augment import load_image, normalise

@@ -31,11 +31,11 @@ def add_ranks_option(parser: argparse.ArgumentParser) -> None:
 
 def check_layout(args: argparse.Namespace, config: "Config") -> None:
     """Refuses, before any rank starts, a recipe that cannot be spread over the ranks."""
-    from pmoe.engine import layout
+    from pmoe.engine import layout, run_files
 
     ranks = _count(args)
     layout.expert_ranks(config, ranks, ranks)
-    layout.batch_rows(config, 0, ranks)
+    layout.check_batch(config, ranks, resuming=bool(run_files.listed(Path(config.run.dir).expanduser())))
 
 
 def _count(args: argparse.Namespace) -> int:

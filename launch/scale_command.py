@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pmoe.errors import UserError
+from pmoe import folders
+from pmoe.address import without_credentials
+from pmoe.launch.options import count, local_path
 from pmoe.launch.ranks import start_ranks
 
 if TYPE_CHECKING:
@@ -17,13 +19,7 @@ if TYPE_CHECKING:
     from pmoe.studies.scaling import Point
     from pmoe.studies.tables import Row
 
-MAX_COUNT = 65536
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or not 0 < int(text) <= MAX_COUNT:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_COUNT}")
-    return int(text)
+_count = count(most=65536)
 
 
 def _counts(text: str) -> list[int]:
@@ -42,7 +38,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     add = scale.add_argument
     add("recipe", help="a YAML file, or the name of a shipped recipe")
     add("overrides", nargs="*", metavar="key=value", default=[])
-    add("--out", type=Path, required=True, help="a folder; points already measured there are kept")
+    add("--out", type=local_path, required=True, help="a folder; points already measured there are kept")
     add("--ranks", type=_counts, required=True, help="numbers of ranks, such as 1,2,4")
     add("--expert-ranks", type=_counts, help="sizes of an expert group; default: the most inside a node")
     add("--experts", type=_counts, help="numbers of experts; default: the recipe's")
@@ -59,10 +55,15 @@ def _scale(args: argparse.Namespace) -> None:
     from pmoe.engine.recipe import load_recipe
     from pmoe.studies import scaling
 
-    config, out = load_recipe(args.recipe, args.overrides), args.out.expanduser()
+    config, out = load_recipe(args.recipe, args.overrides), args.out
+    from pmoe.data.dataset import open_dataset
+
     local = 0 if args.measure and args.node_ranks else _local_ranks(config)
-    node_ranks = args.node_ranks or local
-    points = scaling.plan(config, args.ranks, args.expert_ranks, args.experts, node_ranks)
+    node_ranks, dataset = args.node_ranks or local, open_dataset(config.data, config.run.seed)
+    points = scaling.plan(
+        config, args.ranks, args.expert_ranks, args.experts, node_ranks, dataset.counts["train"]
+    )
+    scaling.refuse_other_data(points, out, dataset.fingerprint)
     if args.measure or world_size() > 1:
         from pmoe.engine.world import join
 
@@ -73,20 +74,20 @@ def _scale(args: argparse.Namespace) -> None:
         measure_pending(points, out, world, args.steps)
         return
 
-    if not (out / "points").is_dir() and out.is_dir() and any(out.iterdir()):
-        raise UserError(f"--out {out} holds files but is not a scaling study; choose a new or empty folder")
-    (out / "points").mkdir(parents=True, exist_ok=True)
-    argv = [*args.argv, "--node-ranks", str(node_ranks), "--measure"]
-    for ranks in args.ranks:
-        if not scaling.pending(points, out, ranks):
-            continue
-        if ranks > min(node_ranks, local):
-            job = _write_job(out, ranks, node_ranks, config, argv)
-            print(f"for {ranks} ranks: sbatch {shlex.quote(str(job))}, then run this command again")
-        elif status := start_ranks(ranks, argv):
-            sys.exit(status)
-    if rows := scaling.table(points, out):
-        _write_results(args, out, rows, points, node_ranks)
+    with folders.claim(out, scaling.SCALING):
+        argv = [*args.argv, "--node-ranks", str(node_ranks), "--measure"]
+        for ranks in args.ranks:
+            if not scaling.pending(points, out, ranks):
+                continue
+            if ranks > min(node_ranks, local):
+                job = _write_job(out, ranks, node_ranks, config, argv)
+                if config.data.shards.has_credentials:
+                    print(f"{job} leaves out the credentials of data.shards; add them to its last line")
+                print(f"for {ranks} ranks: sbatch {shlex.quote(str(job))}, then run this command again")
+            elif status := start_ranks(ranks, argv):
+                sys.exit(status)
+        if rows := scaling.table(points, out):
+            _write_results(args, out, rows, points, node_ranks)
 
 
 def _local_ranks(config: "Config") -> int:
@@ -100,19 +101,17 @@ def _local_ranks(config: "Config") -> int:
 
 
 def _write_job(out: Path, ranks: int, node_ranks: int, config: "Config", argv: Sequence[str]) -> Path:
-    from pmoe.engine.watch import without_credentials
-
     each = min(ranks, node_ranks)
     gpus = f"#SBATCH --gpus-per-node={each}\n" * (config.parallel.device != "cpu")
     path = out / f"{ranks}-ranks.sbatch"
-    path.write_text(
+    folders.write(
+        path,
         "#!/bin/bash\n"
         "# Any launcher will do in place of srun. The output folder must be shared by the nodes.\n"
         f"#SBATCH --job-name=pmoe-scale\n#SBATCH --time=00:30:00\n#SBATCH --nodes={math.ceil(ranks / each)}\n"
         f"#SBATCH --ntasks={ranks}\n#SBATCH --ntasks-per-node={each}\n{gpus}"
         f"cd {shlex.quote(str(Path.cwd()))} || exit\n"
         f"srun pmoe {shlex.join(map(without_credentials, argv))}\n",
-        "utf-8",
     )
     return path
 
@@ -127,10 +126,10 @@ def _write_results(
     projected = projection.of_study(points, out, cluster)
     write_csv(out / "scaling.csv", rows)
     write_csv(out / "projection.csv", projected)
-    (out / "scaling.png").write_bytes(scaling_plots.measured(rows))
-    (out / "phases.png").write_bytes(scaling_plots.by_phase(rows))
+    folders.write(out / "scaling.png", scaling_plots.measured(rows))
+    folders.write(out / "phases.png", scaling_plots.by_phase(rows))
     if projected:
-        (out / "projection.png").write_bytes(scaling_plots.projected(projected))
-    (out / "scaling.txt").write_text(as_text(rows) + "\n")
+        folders.write(out / "projection.png", scaling_plots.projected(projected))
+    folders.write(out / "scaling.txt", as_text(rows) + "\n")
     print(as_text(rows))
     print(f"\nTables, plots, and a projection (not a measurement) to 1,024 ranks are in {out}")

@@ -3,19 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
 from pmoe.section import Section
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+Size = Annotated[int, Field(gt=0, le=2**20)]
+# No larger than fp32 holds.
+Weight = Annotated[float, Field(ge=0, le=3.4e38)]
+Scale = Annotated[float, Field(ge=1e-30, le=3.4e38)]
+Factor = Annotated[float, Field(gt=0, le=2**20)]
 
 ROUTERS = {
     "expert_choice": "pmoe.models.routers.expert_choice:ExpertChoice",
@@ -32,7 +29,8 @@ NETWORKS = {
 # The `model` keys that each built-in network reads.
 NETWORK_KEYS = {
     "wrn": {"width", "depth"},
-    "vit": {"size", "depth", "dim", "heads", "patch", "pool", "norm_eps", "drop_path", "recompute"},
+    "vit": {"size", "depth", "dim", "heads", "patch", "pool", "norm_eps", "drop_path", "recompute"}
+    | {"class_token", "norm_after_pool", "activation"},
     "resnet18": {"dropout"},
     "two_layer": {"patch", "neurons", "init_std", "output"},
 }
@@ -81,21 +79,27 @@ class ModelConfig(Section):
 
     kind: str = "wrn"
     """`wrn`, `vit`, `resnet18`, `two_layer`, or your own `Network` as `package.module:Class`."""
-    width: PositiveInt = 10
+    width: Annotated[int, Field(gt=0, le=1024)] = 10
     """The WRN's widening factor."""
-    depth: PositiveInt | None = None
+    depth: Annotated[int, Field(gt=0, le=1024)] | None = None
     """The WRN's layers (10, 16, 22, ...; default 10), or the ViT's blocks (default by `size`)."""
     size: Literal["Ti", "S", "B", "L"] = "Ti"
     """The ViT's depth, dim and heads."""
-    dim: PositiveInt | None = None
+    dim: Size | None = None
     """The ViT's patch width, in place of the one that `size` gives."""
-    heads: PositiveInt | None = None
+    heads: Size | None = None
     """The ViT's attention heads, in place of those that `size` gives."""
-    patch: PositiveInt = 16
+    patch: Size = 16
     """Patch side in pixels, for `vit` and `two_layer`."""
     pool: Literal["mean", "token"] = "mean"
     """The ViT classifies the mean patch, or a class token."""
-    norm_eps: PositiveFloat = 1e-6
+    class_token: bool | None = None
+    """Whether the ViT has one. Default: as in `train.init`, or else if it is what `pool` takes."""
+    norm_after_pool: bool | None = None
+    """The ViT's last LayerNorm follows the mean, as timm's `fc_norm` does. Default: as in `train.init`."""
+    activation: Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"] | None = None
+    """Of the ViT's MLPs and experts. Default: as in `train.init`, or else `gelu`."""
+    norm_eps: Scale = 1e-6
     """The epsilon of the ViT's LayerNorms."""
     drop_path: Share = 0
     """Stochastic depth in the ViT's last block; it rises linearly from 0 in the first."""
@@ -103,9 +107,9 @@ class ModelConfig(Section):
     """Activation checkpointing: run each ViT block again in backward, to save memory."""
     dropout: Share = 0.1
     """Dropout in the hidden layer of the ResNet's head."""
-    neurons: PositiveInt = 40
+    neurons: Size = 40
     """Hidden neurons of `two_layer`, over all experts."""
-    init_std: PositiveFloat = 0.1
+    init_std: Scale = 0.1
     """Standard deviation of the first layer of `two_layer`."""
     output: Literal["normal", "signs"] = "normal"
     """The frozen second layer of `two_layer`: N(0, 1), or +1 and -1 for alternate experts."""
@@ -116,6 +120,10 @@ class ModelConfig(Section):
     def vit_shape(self) -> tuple[int, int, int]:
         depth, dim, heads = VIT_SIZES[self.size]
         return self.depth or depth, self.dim or dim, self.heads or heads
+
+    @property
+    def has_class_token(self) -> bool:
+        return self.pool == "token" or bool(self.class_token)
 
     @model_validator(mode="after")
     def _fits_kind(self) -> Self:
@@ -132,6 +140,8 @@ class ModelConfig(Section):
             )
         if self.kind == "wrn" and self.depth and (self.depth < 10 or self.depth % 6 != 4):
             raise ValueError(f"model.depth={self.depth} is not a WRN's depth; use 10, 16, 22, 28, ...")
+        if self.pool == "token" and self.class_token is False:
+            raise ValueError("model.pool=token needs a class token; drop model.class_token=false")
         _, dim, heads = self.vit_shape
         if dim % heads:
             raise ValueError(f"model.dim={dim} is not a multiple of model.heads={heads}; change either")
@@ -141,17 +151,17 @@ class ModelConfig(Section):
 class Losses(Section):
     """Weights of the routers' losses. An unset weight is the router's usual one, and 0 is off."""
 
-    importance: NonNegativeFloat | None = None
+    importance: Weight | None = None
     """Usually 0.005 for V-MoE's top-k and 0.1 for Shazeer's."""
-    load: NonNegativeFloat | None = None
+    load: Weight | None = None
     """Usually as `importance`."""
-    switch: NonNegativeFloat | None = None
+    switch: Weight | None = None
     """Off unless set; try 0.01."""
-    kl: NonNegativeFloat | None = None
+    kl: Weight | None = None
     """Usually 0.01 for the mixture."""
-    z: NonNegativeFloat | None = None
+    z: Weight | None = None
     """Off unless set; try 0.001."""
-    capacity: NonNegativeFloat | None = None
+    capacity: Weight | None = None
     """Off unless set; try 0.01."""
 
 
@@ -164,29 +174,29 @@ class MoEConfig(Section):
     """Experts in each layer. 0 gives the dense twin."""
     blocks: list[int] | None = None
     """The MoE blocks, from 0, or from -1 at the end. Default: the WRN's last, or every second of the ViT."""
-    last: PositiveInt | None = None
+    last: Size | None = None
     """Keep only this many of those blocks, from the end."""
-    hidden: PositiveInt | None = None
+    hidden: Size | None = None
     """An MLP expert's hidden size. Default: 4 x dim in the ViT, 512 / experts in the ResNet's head."""
-    patch: PositiveInt = 1
+    patch: Size = 1
     """The side of a routed patch on the WRN's feature map."""
     kernel: Literal[1, 3, 5, 7] = 1
     """The side of a conv expert's kernel."""
     shared: bool = False
     """Add one MLP expert that sees every patch."""
-    group: PositiveInt = 1
+    group: Size = 1
     """Images that share capacity and losses in training. Evaluation routes each image alone."""
-    capacity_factor: PositiveFloat | None = None
+    capacity_factor: Factor | None = None
     """Slots for each patch and choice. Default: 2 for the ViT's expert choice, 1.05 for top-k, else 1."""
-    capacity: PositiveInt | None = None
+    capacity: Size | None = None
     """Slots of each expert for each image (the paper's l), in place of the factor."""
-    eval_capacity_factor: PositiveFloat | None = None
+    eval_capacity_factor: Factor | None = None
     """Another factor for evaluation. If unset, top-k that trains on groups drops nothing there."""
     gate: Literal["one", "selected", "patches", "experts"] | None = None
     """Expert choice's gate: 1, or a softmax over these. Default: `patches` in the WRN, else `experts`."""
     renormalise: bool = False
     """Scale each patch's gates to sum to one."""
-    k: PositiveInt = 2
+    k: Size = 2
     """Top-k: experts for each patch."""
     form: Literal["vmoe", "shazeer"] = "vmoe"
     """Top-k: fixed noise and a softmax before choosing, or learned noise and a softmax after."""
@@ -194,21 +204,21 @@ class MoEConfig(Section):
     """Top-k: serve patches by descending top gate, not in order."""
     dropless: bool = False
     """Top-k: no capacity. Shapes then depend on the data, at one host sync for each layer."""
-    noise: NonNegativeFloat = 1
+    noise: Weight = 1
     """Top-k: a multiplier on the training noise."""
     noise_decay: bool = False
     """Top-k: the noise falls linearly to 0 over the run."""
-    bias_rate: NonNegativeFloat = 0
+    bias_rate: Weight = 0
     """Top-k: the step of loss-free bias balancing; try 0.001."""
-    temperature: PositiveFloat = 1
+    temperature: Scale = 1
     """Divides the router's logits."""
     input_norm: bool = False
     """LayerNorm on the router's input."""
     input_dropout: Share = 0
     """Dropout on the router's input."""
-    uniform_steps: NonNegativeInt = 0
+    uniform_steps: Annotated[int, Field(ge=0, le=10**12)] = 0
     """Route uniformly for this many steps, then release the router over as many again."""
-    router_std: PositiveFloat | None = None
+    router_std: Scale | None = None
     """Standard deviation of the router's initial weights. Default: 1e-4 in the WRN, else 0.02."""
     losses: Losses = Losses()
 

@@ -58,4 +58,7 @@ class TwoLayer(Network):
             raise UserError("train.router_epochs needs routers; set moe.experts=2")
         weight_ED = self.moe.router.weight
         direction_D = weight_ED[::2].sum(0) - weight_ED[1::2].sum(0)
+        if labels_B.ndim == 2:
+            # Mixup gives each class's probability.
+            labels_B = labels_B[:, 1]
         return ((1 - 2 * labels_B) * (to_patches(images_BCYX, self.patch).sum(1) @ direction_D)).mean()

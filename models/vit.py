@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from pmoe.models.config import ModelConfig, MoEConfig
-from pmoe.models.experts.mlp import Mlp, MlpExperts, linear
+from pmoe.models.experts.mlp import ACTIVATIONS, Mlp, MlpExperts, linear
 from pmoe.models.layer import MoE
 from pmoe.models.network import Network, Shape, moe_blocks, patch_grid
 from pmoe.models.ranks import Ranks
@@ -51,19 +51,22 @@ class ViT(Network):
         super().__init__()
         depth, dim, heads = model.vit_shape
         self.grid = patch_grid("model.patch", model.patch, shape.height, shape.width)
-        patches = self.grid[0] * self.grid[1] + (model.pool == "token")
-        self.recompute = model.recompute
+        patches = self.grid[0] * self.grid[1] + model.has_class_token
+        self.recompute, self.pool, self.norm_after_pool = model.recompute, model.pool, model.norm_after_pool
+        activation = ACTIVATIONS[model.activation or "gelu"]
         self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(shape.channels, dim, model.patch, model.patch)})
-        self.cls_token = nn.Parameter(torch.zeros(1, 1, dim)) if model.pool == "token" else None
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, dim)) if model.has_class_token else None
         self.pos_embed = nn.Parameter(torch.randn(1, patches, dim) * dim**-0.5)
         routed = moe_blocks(moe, depth, usual=range(1, depth, 2))
         self.blocks = nn.ModuleList()
         for index in range(depth):
             if index in routed:
-                experts = MlpExperts(moe.experts, dim, moe.hidden or 4 * dim, ranks=ranks)
+                experts = MlpExperts(
+                    moe.experts, dim, moe.hidden or 4 * dim, ranks=ranks, activation=activation
+                )
                 mlp: nn.Module = MoE(moe, experts, patches)
             else:
-                mlp = Mlp(dim, 4 * dim, dim)
+                mlp = Mlp(dim, 4 * dim, dim, activation)
             self.blocks.append(
                 Block(dim, heads, mlp, model.norm_eps, model.drop_path * index / max(depth - 1, 1))
             )
@@ -85,5 +88,11 @@ class ViT(Network):
             else:
                 x_BND, routed = block(x_BND, step)
             stats += routed
-        pooled_BD = self.norm(x_BND).mean(1) if self.cls_token is None else self.norm(x_BND[:, 0])
-        return self.head(pooled_BD), stats
+        return self.head(self._pooled(x_BND)), stats
+
+    def _pooled(self, x_BND: Tensor) -> Tensor:
+        if self.pool == "token":
+            return self.norm(x_BND[:, 0])
+        if self.cls_token is not None:
+            x_BND = x_BND[:, 1:]
+        return self.norm(x_BND.mean(1)) if self.norm_after_pool else self.norm(x_BND).mean(1)

@@ -19,8 +19,8 @@ SHOWN_IMAGES, SHOWN_EXPERTS = 6, len(plots.COLOURS)
 MAX_POINTS = 500
 CURVES = {
     "train/loss": "training loss",
-    "eval/accuracy": "evaluation accuracy",
-    "eval/loss": "evaluation loss",
+    "eval/accuracy": "{split} accuracy",
+    "eval/loss": "{split} loss",
     "train/lr": "learning rate",
     "train/grad_norm": "gradient norm",
     "perf/images_per_s": "images a second",
@@ -37,11 +37,11 @@ def _draw(axes: Axes, lines: Sequence[Metrics], tag: str, label: str = "") -> No
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
-def curves(lines: Sequence[Metrics]) -> Figure:
+def curves(lines: Sequence[Metrics], split: str) -> Figure:
     figure, panels = plots.panels(len(CURVES), size=(3.6, 2.4))
     for axes, (tag, title) in zip(panels, CURVES.items(), strict=True):
         _draw(axes, lines, tag)
-        axes.set_title(title)
+        axes.set_title(title.format(split=split))
     return figure
 
 

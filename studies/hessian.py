@@ -14,8 +14,9 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
+from pmoe import folders
 from pmoe.engine import signals
-from pmoe.errors import UserError
+from pmoe.errors import Stopped, UserError
 from pmoe.models.monitor import gates
 from pmoe.models.network import Network
 from pmoe.studies import plots
@@ -48,7 +49,7 @@ class Curvature:
     def times(self, vector_P: Tensor) -> Tensor:
         """The Hessian's product with a vector."""
         if signals.received():
-            raise signals.Stopped(signals.received(), 0)
+            raise Stopped(signals.received(), "stopped while measuring a Hessian")
         parts, total_P = self._parts(vector_P), torch.zeros(len(vector_P), device=self.device)
         for images, labels in self.batches:
             # The fused attention kernels have no second derivative.
@@ -142,6 +143,6 @@ def analyse(run: Trained, out: Path, images: int, count: int, probes: int, batch
     for axes, label in ((loss_axes, "cross-entropy"), (flip_axes, "patches routed differently, %")):
         axes.set(xlabel="distance along the top eigenvector", ylabel=label)
     loss_axes.legend()
-    (out / "hessian.json").write_text(json.dumps(result, indent=2) + "\n")
-    (out / "hessian.png").write_bytes(plots.render(figure))
+    folders.write(out / "hessian.json", json.dumps(result, indent=2) + "\n")
+    folders.write(out / "hessian.png", plots.render(figure))
     return result

@@ -4,7 +4,9 @@ from pmoe.engine import metrics
 from pmoe.engine.evaluate import evaluate
 from pmoe.engine.flops import flops_per_image
 from pmoe.engine.loop import train
+from pmoe.engine.recipe import keys_of
 from pmoe.engine.schedule import Schedule
+from pmoe.engine.stored import open_run
 from pmoe.engine.world import World, join
 from pmoe.studies.hessian import Curvature
 from pmoe.studies.inference import inference_costs
@@ -22,12 +24,18 @@ def _join(point: Point, threads: int) -> World:
     return join(parallel.model_copy(update={"threads": parallel.threads or threads}))
 
 
+def _open(point: Point, options: StudyConfig, world: World) -> Trained:
+    """The study names the network, so its code is trusted."""
+    keys = {key: value for key, value in keys_of(point.config).items() if key.startswith("data.")}
+    return Trained(open_run(point.folder, options.best, True, keys), world.device)
+
+
 def measure(point: Point, options: StudyConfig, threads: int) -> Result:
     world = _join(point, threads)
-    train(point.config, world, quiet=True)
-    run = Trained(point.folder, world.device, options.best, point.config.data)
+    closing = train(point.config, world, quiet=True)
+    run = _open(point, options, world)
     schedule = Schedule(run.config, run.dataset.counts["train"])
-    evaluations = _evaluations(point, run, schedule)
+    evaluations = _evaluations(point, run, schedule, closing["accuracy"])
     scores = {
         split: evaluate(run.network, run.dataset, split, run.config, world) for split in run.dataset.counts
     }
@@ -45,22 +53,29 @@ def measure(point: Point, options: StudyConfig, threads: int) -> Result:
     if options.best:
         row["best_epoch"] = run.step / schedule.epoch_steps
     row |= _hits(run) | _curvature(run, options.hessian)
-    result = Result(best=options.best, hessian=options.hessian, row=row, evaluations=evaluations)
+    result = Result(
+        best=options.best,
+        hessian=options.hessian,
+        row=row,
+        evaluations=evaluations,
+        data_fingerprint=run.dataset.fingerprint,
+    )
     result.write(point.folder)
     return result
 
 
-def _evaluations(point: Point, run: Trained, schedule: Schedule) -> list[Evaluation]:
+def _evaluations(point: Point, run: Trained, schedule: Schedule, closing: float) -> list[Evaluation]:
     """Time comes from the log, so it is the steps' alone, and adds up over resumes."""
     step_flops = flops_per_image(run.config, run.dataset.info) * run.config.train.batch_size
     evaluations, seconds, before = [], 0.0, 0
     for line in metrics.read(point.folder):
         step = int(line["step"])
         seconds, before = seconds + (step - before) * line["perf/step_ms"] / 1000, step
-        if "eval/accuracy" in line:
+        # A signal may have cut the last evaluation short, before it was logged.
+        if (accuracy := line.get("eval/accuracy", closing if step == schedule.steps else None)) is not None:
             # Fitting the routers alone is one dot product an image, which is nothing beside a full step.
             flops = step_flops * max(0, step - schedule.router_steps)
-            evaluations.append(Evaluation(line["eval/accuracy"], step / schedule.epoch_steps, seconds, flops))
+            evaluations.append(Evaluation(accuracy, step / schedule.epoch_steps, seconds, flops))
     return evaluations
 
 
@@ -87,6 +102,6 @@ def _curvature(run: Trained, images: int) -> Row:
 
 
 def measure_inference(point: Point, options: StudyConfig, threads: int) -> Row:
-    run = Trained(point.folder, _join(point, threads).device, options.best, point.config.data)
+    run = _open(point, options, _join(point, threads))
     ((images, _),) = run.batches(run.sample("test", options.inference), options.inference)
     return inference_costs(run.network, images)

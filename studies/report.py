@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import yaml
 from matplotlib.figure import Figure
 from PIL import Image
 from torch.utils.tensorboard import SummaryWriter
 
+from pmoe import folders
 from pmoe.engine import metrics
+from pmoe.engine.evaluate import usual_split
+from pmoe.engine.resume import recipe_text
 from pmoe.studies import figures, plots
 from pmoe.studies.routing import Routing, hit_rates, observe
 from pmoe.studies.tables import Row, cell, columns
@@ -48,7 +50,7 @@ def _facts(run: Trained, lines: Sequence[metrics.Metrics]) -> list[Row]:
         "training images": f"{run.dataset.counts['train']:,}",
         "step": f"{run.step:,}",
     }
-    split = "validation" if "validation" in run.dataset.counts else "test"
+    split = usual_split(run.dataset)
     for line in lines:
         if line["step"] == run.step and "eval/accuracy" in line:
             facts[f"{split} accuracy"] = f"{line['eval/accuracy']:.2%} of {line['eval/count']:,}"
@@ -73,7 +75,12 @@ def _hit_table(train: Routing, test: Routing, classes: Sequence[str]) -> list[Ro
 
 def _parts(run: Trained, lines: Sequence[metrics.Metrics], images: int) -> Iterator[Part]:
     if lines:
-        yield Part("Training", "Curves", "All that the run has logged.", figures.curves(lines))
+        yield Part(
+            "Training",
+            "Curves",
+            "All that the run has logged.",
+            figures.curves(lines, usual_split(run.dataset)),
+        )
     classes = run.dataset.info.classes
     trained = observe(run, run.sample("train", images)) if run.dataset.info.key_side else {}
     for layer, routing in observe(run, run.sample("test", images)).items():
@@ -126,7 +133,7 @@ def write_report(run: Trained, out: Path, images: int) -> Path:
             else:
                 page.append(_table(part.content))
                 board.add_text(tag, page[-1], run.step)
-    recipe = yaml.safe_dump(run.config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    recipe = recipe_text(run.config, run.history)
     page.append(f"<details><summary>Recipe</summary><pre>{escape(recipe)}</pre></details></html>\n")
-    (out / "report.html").write_text("\n".join(page), "utf-8")
+    folders.write(out / "report.html", "\n".join(page))
     return out / "report.html"

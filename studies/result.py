@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ValidationError
 
+from pmoe import folders
 from pmoe.studies.study import StudyConfig
 from pmoe.studies.tables import Row
 
@@ -26,6 +27,8 @@ class Result(BaseModel):
     hessian: int
     row: Row
     evaluations: list[Evaluation]
+    data_fingerprint: str = ""
+    """Its checkpoints have that too, but may have been deleted to save space."""
 
     @classmethod
     def read(cls, run: Path, options: StudyConfig) -> Self | None:
@@ -37,4 +40,4 @@ class Result(BaseModel):
         return result if (result.best, result.hessian) == (options.best, options.hessian) else None
 
     def write(self, run: Path) -> None:
-        (run / self.FILE).write_text(self.model_dump_json(), "utf-8")
+        folders.write(run / self.FILE, self.model_dump_json())

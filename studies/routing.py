@@ -87,7 +87,7 @@ def observe(run: Trained, sample: Sample) -> dict[str, Routing]:
         run.network(images)
     for hook in hooks:
         hook.remove()
-    result, skip = {}, int(run.config.model.pool == "token")
+    result, skip = {}, int(run.config.model.has_class_token)
     for name, layer in layers.items():
         gate_BNE, score_BNE = map(torch.cat, zip(*seen[layer.router], strict=True))
         grid = _grid(gate_BNE.shape[1] - skip, *sample.images.shape[2:])

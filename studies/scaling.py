@@ -12,9 +12,18 @@ from pmoe.engine import layout
 from pmoe.engine.config import Config
 from pmoe.engine.recipe import keys_of, make_config
 from pmoe.errors import UserError
+from pmoe.folders import Output
 from pmoe.studies.tables import Row
 
 VERSION = 1
+DATA = "data_fingerprint"
+LATER_MODEL_KEYS = ("class_token", "norm_after_pool", "activation")
+SCALING = Output(
+    "scaling-study",
+    lambda out: (
+        (out / "points").is_dir() and any([*out.glob("points/*-ranks-*.json"), *out.glob("*-ranks.sbatch")])
+    ),
+)
 
 
 class Point(NamedTuple):
@@ -28,11 +37,16 @@ class Point(NamedTuple):
 
     def file(self, out: Path) -> Path:
         """Named by all that was measured, so that a changed study never reads a stale result."""
-        digest = hashlib.sha256(f"{VERSION} {self.config.model_dump_json()}".encode()).hexdigest()
+        # Keys that came after this version of the names count only where they are set.
+        unset = {key for key in LATER_MODEL_KEYS if getattr(self.config.model, key) is None}
+        recipe = self.config.model_dump_json(exclude={"model": unset})
+        digest = hashlib.sha256(f"{VERSION} {recipe}".encode()).hexdigest()
         return out / "points" / f"{self.ranks}-ranks-{digest[:12]}.json"
 
     def result(self, out: Path) -> Row | None:
-        return json.loads(self.file(out).read_text()) if self.file(out).exists() else None
+        if not self.file(out).exists():
+            return None
+        return {name: value for name, value in json.loads(self.file(out).read_text()).items() if name != DATA}
 
 
 def plan(
@@ -41,20 +55,18 @@ def plan(
     expert_ranks: Sequence[int] | None,
     experts: Sequence[int] | None,
     node_ranks: int,
+    images: int = 2**24,
 ) -> list[Point]:
-    """Every series on every number of ranks. The recipe's batch size is that of the fewest ranks."""
+    """Every series on every number of ranks. The recipe's batch size is that of the fewest ranks.
+
+    No batch may be larger than the number of training `images`.
+    """
     size, fewest = config.train.batch_size, min(ranks)
-    if size % fewest:
-        raise UserError(
-            f"train.batch_size={size} cannot be split over {fewest} ranks; use a multiple of {fewest}"
-        )
+    _check_batch(config, ranks, experts, images)
     spreads: list[int | None] = [*expert_ranks] if expert_ranks else [config.parallel.expert_ranks]
     variants = [(0, None), *itertools.product([n for n in experts or [config.moe.experts] if n], spreads)]
     # One thread, or a single CPU rank would take all the cores and more ranks could add none.
-    common = keys_of(config) | {
-        "data.shards": config.data.shards,
-        "parallel.threads": config.parallel.threads or 1,
-    }
+    common = keys_of(config) | {"parallel.threads": config.parallel.threads or 1}
     points = []
     for mode, (count, spread), world in itertools.product(("strong", "weak"), variants, sorted(set(ranks))):
         largest = (spread or math.gcd(count, node_ranks)) if count else 1
@@ -65,10 +77,35 @@ def plan(
         }
         point = make_config(keys)
         layout.expert_ranks(point, world, node_ranks)
-        layout.batch_rows(point, 0, world)
         series = f"{count} experts" + f" over {spread}" * bool(spread) if count else "dense"
         points.append(Point(mode, series, largest, world, point))
     return points
+
+
+def _check_batch(config: Config, ranks: Sequence[int], experts: Sequence[int] | None, images: int) -> None:
+    """For all points at once, so that the size that it names works for all."""
+    size, most = config.train.batch_size, images // max(ranks) * min(ranks)
+    routed = make_config(keys_of(config), {"moe.experts": max(experts)}) if experts else config
+    unit = layout.batch_unit(routed, math.lcm(*ranks))
+    if size % unit == 0 and size <= most:
+        return
+    listed = ", ".join(map(str, ranks))
+    cause = f"cannot be split over {listed} ranks" if size % unit else f"would grow past the {images} images"
+    if works := min(max(size // unit, 1), most // unit) * unit:
+        raise UserError(f"train.batch_size={size} {cause}; use train.batch_size={works}")
+    raise UserError(f"train.batch_size={size} {cause}, as would any other; give fewer --ranks, or more data")
+
+
+def refuse_other_data(points: Sequence[Point], out: Path, fingerprint: str) -> None:
+    for point in points:
+        if point.file(out).exists() and json.loads(point.file(out).read_text()).get(DATA) not in (
+            None,
+            fingerprint,
+        ):
+            raise UserError(
+                f"{out} was measured on other data than is now at data.shards={point.config.data.shards}; "
+                "put that data back, or use another --out"
+            )
 
 
 def pending(points: Sequence[Point], out: Path, ranks: int) -> list[Point]:

@@ -8,12 +8,13 @@ import re
 import statistics
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from pmoe import folders
 from pmoe.data.dataset import open_dataset
 from pmoe.engine import phases
 from pmoe.engine.collectives import traffic
@@ -23,7 +24,7 @@ from pmoe.engine.speed import Speedometer
 from pmoe.engine.trainer import Trainer
 from pmoe.engine.world import World
 from pmoe.studies.projection import reduced_bytes
-from pmoe.studies.scaling import Point, pending
+from pmoe.studies.scaling import DATA, SCALING, Point, pending
 from pmoe.studies.tables import Row
 
 WARM_UP_STEPS = 3
@@ -56,13 +57,13 @@ def measure(config: Config, world: World, steps: int) -> Row:
         speed, seconds = Speedometer(trainer), []
         for _ in range(WARM_UP_STEPS + steps):
             start, before = time.perf_counter(), traffic["bytes"]
-            speed.step(batches, report=False)
+            speed.step(speed.fetch(batches), report=False)
             seconds.append(time.perf_counter() - start)
         sent, peak_mb = traffic["bytes"] - before, _peak_mb(world.device)
         # The profiler takes long to start, and a rank that starts first would count that as waiting.
         with torch.compiler.set_stance("force_eager"), phases.profiler(world.device) as profile:
             world.control.gather(None)
-            speed.step(batches, report=False)
+            speed.step(speed.fetch(batches), report=False)
 
     everyone = world.control.gather((statistics.median(seconds[WARM_UP_STEPS:]), peak_mb))
     step, peak_mb = map(max, zip(*everyone, strict=True))
@@ -73,6 +74,7 @@ def measure(config: Config, world: World, steps: int) -> Row:
         for name, parameter in trainer.engine.parameters.items()
     )
     return {
+        DATA: dataset.fingerprint,
         "precision": trainer.config.train.precision,
         "images_per_s": config.train.batch_size / step,
         "step_ms": 1000 * step,
@@ -86,12 +88,14 @@ def measure(config: Config, world: World, steps: int) -> Row:
 def measure_pending(points: Sequence[Point], out: Path, world: World, steps: int) -> None:
     """All ranks call it. Each result is kept as soon as it is known."""
     files = world.control.first(lambda: [point.file(out) for point in pending(points, out, world.size)])
-    for file in files:
-        config = next(point.config for point in points if point.file(out) == file)
-        world.control.first(partial(_keep, file, measure(config, world, steps)))
+    with ExitStack() as stack:
+        # With no lock: jobs of other sizes run at the same time, and each adds only files of its own.
+        world.control.first(lambda: stack.enter_context(folders.claim(out, SCALING, lock=False)))
+        for file in files:
+            config = next(point.config for point in points if point.file(out) == file)
+            world.control.first(partial(_keep, file, measure(config, world, steps)))
 
 
 def _keep(file: Path, result: Row) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.with_suffix(".partial").write_text(json.dumps(result))
-    file.with_suffix(".partial").replace(file)
+    folders.write(file, json.dumps(result))

@@ -1,8 +1,10 @@
 """A study file, and the runs that it stands for. Imports no torch, so that mistakes are reported at once."""
 
+import hashlib
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -10,14 +12,26 @@ from urllib.parse import quote
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
+from pmoe.address import Address
 from pmoe.engine.config import Config
-from pmoe.engine.layout import batch_rows
-from pmoe.engine.recipe import SHIPPED, Keys, flatten, make_config, parse_overrides, read_yaml, recipe_keys
+from pmoe.engine.layout import check_batch
+from pmoe.engine.recipe import (
+    SHIPPED,
+    TEXT_KEYS,
+    Keys,
+    flatten,
+    make_config,
+    parse_overrides,
+    read_yaml,
+    recipe_keys,
+)
 from pmoe.errors import UserError
-from pmoe.section import Section
+from pmoe.section import Section, explain
 
 STUDIES = SHIPPED / "studies"
 MAX_POINTS = 10_000
+MAX_NAME = 255
+"""Of a folder, in bytes, on most file systems."""
 MANAGED = {
     "run.dir": "use --out",
     "run.seed": "use study.seeds",
@@ -71,10 +85,11 @@ def load_study(name: str, out: Path, overrides: Iterable[str] = ()) -> Study:
     if path is None:
         shipped = ", ".join(sorted(study.stem for study in STUDIES.glob("*.yaml")))
         raise UserError(f"no study {name}; give a YAML file, or one of: {shipped}")
-    tree, given = read_yaml(path), parse_overrides(overrides)
+    tree = read_yaml(path)
     section = tree.pop("study", None)
     if not isinstance(section, dict):
         raise UserError(f"{path} needs a `study` section, such as `study: {{samples: [100, 200], seeds: 3}}`")
+    given = parse_overrides(map(_as_grid, overrides))
     options = _options({"models": {path.stem: {}}} | section, given)
     seeds = [given.pop("run.seed")] if "run.seed" in given else range(options.seeds)
     counts = [len(options.models), len(options.samples), *map(len, options.grid.values())]
@@ -90,19 +105,25 @@ def load_study(name: str, out: Path, overrides: Iterable[str] = ()) -> Study:
             raise UserError(f"a sweep sets {key} itself; {MANAGED[key]}")
         under = recipe_keys(str(recipe), path.parent) if recipe else {}
         for *values, samples, seed in itertools.product(*options.grid.values(), options.samples, seeds):
-            cell = dict(zip(options.grid, values, strict=True))
+            cell = {key: _guarded(value) for key, value in zip(options.grid, values, strict=True)}
             folder = out / "runs" / _name(model, cell | {"samples": samples, "seed": seed})
             place: Keys = {"run.dir": str(folder), "run.seed": seed, "train.stop_at": None}
             if samples:
                 place["data.samples"] = samples
             try:
                 config = make_config(under, *layers, cell, place)
-                batch_rows(config, 0, 1)
+                check_batch(config, 1)
             except UserError as error:
                 raise UserError(f"{path}, model {model}: {error}") from error
             points.append(Point({"model": model} | {key: _plain(cell[key]) for key in cell}, config))
     _refuse_twins(points)
     return Study(options, points, out)
+
+
+def _as_grid(override: str) -> str:
+    """A key that takes text would take a list such as `moe.router=[top_k,soft]` for one value."""
+    key, _, text = override.partition("=")
+    return f"study.grid.{override}" if key in TEXT_KEYS and text[:1] + text[-1:] == "[]" else override
 
 
 def _options(section: dict[str, Any], given: Keys) -> StudyConfig:
@@ -119,11 +140,11 @@ def _options(section: dict[str, Any], given: Keys) -> StudyConfig:
     try:
         options = StudyConfig.model_validate(section | lists | {"samples": _listed(section.get("samples"))})
     except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(part for part in fault["loc"] if isinstance(part, str))
-        if fault["type"] == "extra_forbidden":
-            raise UserError(f"unknown key study.{key}; use {', '.join(StudyConfig.model_fields)}") from error
-        raise UserError(f"study.{key}={fault['input']}: {fault['msg'].replace('Input', 'it', 1)}") from error
+        if unknown := section.keys() - StudyConfig.model_fields.keys():
+            raise UserError(
+                f"unknown key study.{min(unknown)}; use {', '.join(StudyConfig.model_fields)}"
+            ) from None
+        raise UserError(explain(error, "study.")) from None
     if chosen is None:
         return options
     names = [str(name) for name in _listed(chosen)]
@@ -136,6 +157,13 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _guarded(value: Any) -> Any:
+    """A grid's values go into folder names and tables. YAML takes `1e-3` for text."""
+    if isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE][-+]?\d+", value):
+        return float(value)
+    return Address(value) if isinstance(value, str) else value
+
+
 def _plain(value: Any) -> Any:
     """Fit to be a table's cell and a dictionary's key."""
     return value if isinstance(value, str | int | float) else json.dumps(value, default=str)
@@ -143,7 +171,10 @@ def _plain(value: Any) -> Any:
 
 def _name(model: str, values: Keys) -> str:
     parts = [model, *(f"{key}={value}" for key, value in values.items() if value is not None)]
-    return ",".join(quote(part, safe="=") for part in parts)
+    name = ",".join(quote(part, safe="=") for part in parts)
+    if len(name) <= MAX_NAME:
+        return name
+    return f"{name[: MAX_NAME - 17]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
 def _refuse_twins(points: list[Point]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pmoe import folders
 from pmoe.studies import curves, plots
 from pmoe.studies.result import Result
 from pmoe.studies.study import Point, Study
@@ -91,12 +92,19 @@ def write_summary(study: Study, done: Sequence[tuple[Point, Result]], inference:
     targets = [dict(zip(keys, key, strict=True)) | to_reach(curve, target) for key, curve in variants.items()]
 
     tables = {"results": rows, "summary": summary, "targets": targets, "inference": inference}
+    for row in (*rows, *summary, *targets):
+        row["split"] = "test"
+    for row in rows:
+        row["reached_split"] = "test" if row.get("validation_accuracy") is None else "validation"
+    # What an earlier command wrote, and this one does not, would pass for these runs'.
+    for name in ("inference.csv", "success.png"):
+        (out / name).unlink(missing_ok=True)
     for name, table in tables.items():
         if table:
             write_csv(out / f"{name}.csv", table)
-    (out / "curves.png").write_bytes(plots.render(curves.accuracy(variants, keys, target)))
+    folders.write(out / "curves.png", plots.render(curves.accuracy(variants, keys, target)))
     if len(keys) > 1:
-        (out / "success.png").write_bytes(plots.render(curves.success(summary, keys, target)))
-    shown = [*keys, "samples", "seeds", "accuracy", "accuracy_std", "seconds", "flops"]
+        folders.write(out / "success.png", plots.render(curves.success(summary, keys, target)))
+    shown = [*keys, "samples", "seeds", "split", "accuracy", "accuracy_std", "seconds", "flops"]
     brief = [{name: row[name] for name in shown} for row in summary]
     return "\n\n".join(as_text(table) for table in (brief, targets, inference) if table)

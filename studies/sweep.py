@@ -1,36 +1,28 @@
 """Running a study: what is left of it, side by side, and then its tables and figures."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import closing
 
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from pmoe.data.config import DataConfig
-from pmoe.engine.recipe import flatten, keys_of, make_config, read_yaml
+from pmoe import folders
 from pmoe.errors import UserError
 from pmoe.studies.result import Result
 from pmoe.studies.study import Point, Study, StudyConfig
 from pmoe.studies.tables import Row
 from pmoe.studies.workers import Workers
 
-LOCK = ".pmoe-sweep"
+SWEEP = folders.Output("sweep")
 MAX_FAULTS = 3
-FREE = (
-    *("run.dir", "train.compile", "model.recompute", "parallel.", "log.", "checkpoint."),
-    *(f"data.{key}" for key in DataConfig.FREE_ON_RESUME - {"shards"}),
-)
-"""Stricter than a run's own resume: a run that was made longer is not the run that its row claims."""
 
 
 def sweep(study: Study, jobs: int | None = None) -> str:
     """Writes the results under `study.out`, and gives their tables as text."""
-    with _claim(study.out):
-        for point in study.points:
-            _refuse_changes(point)
+    with folders.claim(study.out, SWEEP):
+        from pmoe.studies.preflight import check_study
+
         results = [Result.read(point.folder, study.options) for point in study.points]
+        check_study(study, results)
         inference: list[Row] = []
         try:
             if None in results or study.options.inference:
@@ -44,39 +36,6 @@ def sweep(study: Study, jobs: int | None = None) -> str:
             done = [(point, result) for point, result in zip(study.points, results, strict=True) if result]
             text = write_summary(study, done, inference) if done else ""
     return text
-
-
-@contextmanager
-def _claim(out: Path) -> Iterator[None]:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        if not (out / LOCK).exists() and not (out / "runs").exists() and any(out.iterdir()):
-            raise UserError(f"--out {out} holds files but is not a sweep; choose a new or empty folder")
-        (out / LOCK).mkdir(exist_ok=True)
-        lock = FileLock(out / LOCK / "lock").acquire(blocking=False)
-    except Timeout as error:
-        raise UserError(f"another sweep is running in {out}; end it, or choose another --out") from error
-    except OSError as error:
-        raise UserError(f"cannot use --out {out}: {error.strerror}; choose another folder") from error
-    with lock:
-        yield
-
-
-def _refuse_changes(point: Point) -> None:
-    if not (point.folder / Result.FILE).exists() and not any(point.folder.glob("checkpoints/step-*")):
-        return
-    before = keys_of(make_config(flatten(read_yaml(point.folder / "config.yaml"))))
-    now = keys_of(point.config)
-    # The run recorded its device's default.
-    now["train.precision"] = now["train.precision"] or before["train.precision"]
-    if changed := [
-        f"{key}={before.get(key)}, not {now.get(key)}"
-        for key in before | now
-        if before.get(key) != now.get(key) and not key.startswith(FREE)
-    ]:
-        raise UserError(
-            f"{point.folder} was run with {'; '.join(changed)}. Change that back, or use another --out"
-        )
 
 
 def _measure(point: Point, options: StudyConfig, threads: int) -> Result:
@@ -105,7 +64,7 @@ def _run(study: Study, results: list[Result | None], workers: Workers) -> None:
                 faults.setdefault(str(result), name)
             else:
                 results[todo[number]] = result
-                bar.write(f"{name}: accuracy {result.row['accuracy']:.2%}", sys.stderr)
+                bar.write(f"{name}: test accuracy {result.row['accuracy']:.2%}", sys.stderr)
     if faults:
         causes = [f"{name}: {fault}" for fault, name in faults.items()][:MAX_FAULTS]
         raise UserError("\n".join([f"{results.count(None)} of {len(points)} runs failed, such as", *causes]))

@@ -1,9 +1,12 @@
 """Rows of results, as CSV files and as text."""
 
 import csv
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from pmoe import folders
 
 Row = dict[str, Any]
 """Values by column. A column that a row lacks, or that is None, stays empty."""
@@ -20,13 +23,10 @@ def _inert(value: Any) -> Any:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Replaces the file at once, so that a reader never sees half of it."""
-    names, partial = columns(rows), path.with_name(f".{path.name}")
-    with partial.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_inert, names))
-        writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
-    partial.replace(path)
+    names, writer = columns(rows), csv.writer(text := io.StringIO())
+    writer.writerow(map(_inert, names))
+    writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
+    folders.write(path, text.getvalue())
 
 
 def cell(value: Any) -> str:

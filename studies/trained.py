@@ -1,6 +1,5 @@
 """A run's network on one device, beside the data that it was trained on. B images."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +7,7 @@ import torch
 from torch import Tensor
 
 from pmoe.data.augment import normalise, to_model_size
-from pmoe.data.config import DataConfig
-from pmoe.data.dataset import open_dataset
-from pmoe.engine.checkpoint import find
-from pmoe.errors import UserError
+from pmoe.engine.stored import StoredRun
 
 BATCH = 50
 
@@ -26,23 +22,11 @@ class Sample(NamedTuple):
 
 
 class Trained:
-    def __init__(
-        self, path: Path, device: torch.device, best: bool = False, data: DataConfig | None = None
-    ) -> None:
-        """`data` stands in for the run's own section, if the shards have moved."""
-        saved = find(path, best)
-        saved.verify()
-        self.path, self.device, self.step, self.config = path, device, saved.manifest.step, saved.config
-        data = data or self.config.data
-        self.dataset = open_dataset(data, self.config.run.seed)
-        if self.dataset.fingerprint != saved.manifest.data_fingerprint:
-            raise UserError(
-                f"data.shards={data.model_dump()['shards']} is not the data that {path} was trained on; "
-                "give that with --shards"
-            )
-        # A run that began from other weights keeps their normalisation.
-        self.dataset.info = saved.manifest.data
-        self.network = saved.network().to(device)
+    def __init__(self, run: StoredRun, device: torch.device) -> None:
+        self.path, self.device, self.config = run.path, device, run.config
+        self.step, self.history = run.saved.manifest.step, run.saved.manifest
+        self.dataset = run.dataset("--shards PATH")
+        self.network = run.saved.network().to(device)
 
     def sample(self, split: str, count: int) -> Sample:
         """At most `count` images of a split: always the same ones, and from all over it."""

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -11,17 +10,13 @@ from multiprocessing.queues import SimpleQueue
 from typing import Any, TypeVar
 
 from pmoe.engine import signals
-from pmoe.errors import UserError
+from pmoe.errors import NotFinite, Stopped, UserError
+from pmoe.processes import end_with_parent
 
 T = TypeVar("T")
+SAVED = "the runs are saved"
 BYTES_A_JOB = 4 * 2**30
 """About what the papers' WRN takes on a CPU."""
-
-
-class Interrupted(signals.Stopped):
-    def __init__(self, number: int) -> None:
-        super().__init__(number, 0)
-        self.args = (f"{signal.Signals(number).name}: the runs are saved; run the same command to go on",)
 
 
 def _start(slots: "SimpleQueue[int]") -> None:
@@ -29,21 +24,16 @@ def _start(slots: "SimpleQueue[int]") -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.SIGNALS)
     # Each worker is a job of one rank, whatever started the sweep. The local rank picks its GPU.
     os.environ.update(WORLD_SIZE="1", RANK="0", LOCAL_RANK=str(slots.get()))
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """The worker of a killed sweep would live on, and hold its run's folder."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    end_with_parent()
 
 
 def _call(function: Callable[..., T], *args: Any) -> T | UserError | None:
     try:
         return None if signals.received() else function(*args)
-    except signals.Stopped:
+    except Stopped:
         return None
+    except NotFinite as error:
+        return UserError(f"{error}; leave that run out, or sweep with a lower optim.lr in another --out")
     except UserError as error:
         return UserError(str(error))
 
@@ -90,10 +80,10 @@ class Workers:
                         "a worker was killed, most likely for lack of memory; go on with fewer --jobs"
                     ) from error
                 if result is None:
-                    raise Interrupted(signals.received() or signal.SIGTERM)
+                    raise Stopped(signals.received() or signal.SIGTERM, SAVED)
                 yield numbers.pop(future), result
             if signals.received():
-                raise Interrupted(signals.received())
+                raise Stopped(signals.received(), SAVED)
 
     def close(self) -> None:
         """Waits while the runs that are under way save."""

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.server import server  # noqa: F401  A fixture.
+
 settings.register_profile("pmoe", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("pmoe")
 

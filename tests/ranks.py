@@ -12,7 +12,9 @@ from benchmarks.jobs import FORKS, free_port
 from pmoe.engine.config import ParallelConfig
 
 # An optimizer imports torch._dynamo when it is made, which takes seconds.
-FORKS.set_forkserver_preload(["pmoe.engine.loop", "torch._dynamo", "pytest", "hypothesis"])
+FORKS.set_forkserver_preload(
+    ["pmoe.engine.loop", "pmoe.data.prepare", "pmoe.studies.report", "torch._dynamo", "pytest", "hypothesis"]
+)
 
 
 def _rank(env, pipe, function, args):

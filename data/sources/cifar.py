@@ -11,6 +11,7 @@ from torchvision.datasets import CIFAR10, CIFAR100
 from pmoe.data.sources.files import ARCHIVE_ENDINGS, File, find, list_files, nested_files, require
 from pmoe.data.sources.source import Source, numbered
 from pmoe.errors import UserError
+from pmoe.text import decode
 
 SHAPE = (3, 32, 32)
 PIXELS = 3 * 32 * 32
@@ -33,7 +34,7 @@ def read(classes: int, path: Path, scratch: Path) -> Source:
 
     if require(files, path, f"{first}.bin", first).name.suffix:
         listing = require(files, path, "batches.meta.txt" if classes == 10 else "fine_label_names.txt")
-        names = listing.read().decode("utf-8-sig", "replace").split()
+        names = decode(listing.read(), listing).split()
         if len(names) != classes:
             raise UserError(f"{listing} names {len(names)} classes, not {classes}; download it again")
 

@@ -1,11 +1,13 @@
 """A folder or an archive as one list of files, so that no source cares which it was given."""
 
 import os
+import re
 import shutil
 import tarfile
 import tempfile
 import zipfile
 import zlib
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -16,6 +18,18 @@ from pmoe.errors import UserError
 ARCHIVE_FAULTS = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, RuntimeError)
 ARCHIVE_ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz")
 LITTER = ("__macosx", "thumbs.db", "desktop.ini")
+ZIP_UTF8_FLAG = 0x800
+OTHER_FORMATS = {
+    b"PAR1": "a Parquet file",
+    b"ARROW1": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow file",
+    b"\x89HDF": "an HDF5 file",
+    b"\x93NUMPY": "a NumPy array",
+    b"Rar!": "a RAR archive",
+    b"7z\xbc\xaf": "a 7-Zip archive",
+    b"\x89PNG": "one image",
+    b"\xff\xd8\xff": "one image",
+}
 
 
 @lru_cache(4)
@@ -30,6 +44,8 @@ class File(NamedTuple):
     source: Path
     unpacked: Path | None
     """The folder that holds it; None for a zip, which is read in place."""
+    member: str = ""
+    """Its name as the zip spells it."""
 
     def __str__(self) -> str:
         return f"{self.source}/{self.name}"
@@ -38,11 +54,13 @@ class File(NamedTuple):
         try:
             if self.unpacked:
                 refuse_large((self.unpacked / self.name).stat().st_size, str(self))
+                if not (self.unpacked / self.name).is_file():
+                    raise OSError("it is a pipe or a device")
                 data = (self.unpacked / self.name).read_bytes()
             else:
                 archive = _open_zip(self.source, os.getpid(), self.source.stat().st_mtime_ns)
-                refuse_large(archive.getinfo(str(self.name)).file_size, str(self))
-                data = archive.read(str(self.name))
+                refuse_large(archive.getinfo(self.member).file_size, str(self))
+                data = archive.read(self.member)
         except ARCHIVE_FAULTS as error:
             raise UserError(f"cannot read {self} ({error}); copy or download it again") from None
         refuse_html(data, str(self))
@@ -56,8 +74,12 @@ def list_files(source: Path, scratch: Path) -> list[File]:
             files = [File(name, source, source) for name in _walk(source)]
         elif source.suffix.lower() == ".zip":
             with zipfile.ZipFile(source) as archive:
-                names = [name for name in archive.namelist() if not name.endswith("/")]
-            files = [File(PurePosixPath(name), source, None) for name in names]
+                members = {_zip_name(member): member.filename for member in archive.infolist()}
+            files = [
+                File(PurePosixPath(name), source, None, member)
+                for name, member in members.items()
+                if name and not name.endswith("/")
+            ]
         else:
             unpacked = Path(tempfile.mkdtemp(dir=scratch))
             with tarfile.open(source) as tar:
@@ -68,7 +90,7 @@ def list_files(source: Path, scratch: Path) -> list[File]:
     except ARCHIVE_FAULTS as error:
         if source.is_file():
             with source.open("rb") as file:
-                refuse_html(file.read(256), str(source))
+                refuse_other_format(file.read(256), str(source))
         raise UserError(
             f"{source} is not a folder, or a whole and safe zip or tar archive "
             f"({str(error).splitlines()[0].rstrip(':')}); download it again, or give the unpacked folder"
@@ -76,6 +98,25 @@ def list_files(source: Path, scratch: Path) -> list[File]:
     return sorted(
         (file for file in files if not any(map(_is_litter, file.name.parts))), key=lambda f: f.name.parts
     )
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """Windows tools write backslashes, and macOS writes UTF-8 without the flag that says so."""
+    name = member.filename
+    if not member.flag_bits & ZIP_UTF8_FLAG:
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return re.sub(r"^(\.{0,2}/)+", "", name.replace("\\", "/"))
+
+
+def refuse_other_format(start: bytes, name: str) -> None:
+    """For a file that is not the archive that was expected, by its first bytes."""
+    refuse_html(start, name)
+    if kind := next((kind for mark, kind in OTHER_FORMATS.items() if start.startswith(mark)), None):
+        raise UserError(
+            f"{name} is {kind}, which pmoe does not read as a data set; put the images in a folder for each "
+            "class, and use `pmoe data prepare folder`"
+        )
 
 
 def nested_files(archive: File, scratch: Path) -> list[File]:
@@ -86,7 +127,7 @@ def nested_files(archive: File, scratch: Path) -> list[File]:
     try:
         with (
             zipfile.ZipFile(archive.source) as outer,
-            outer.open(str(archive.name)) as inner,
+            outer.open(archive.member) as inner,
             copy.open("wb") as sink,
         ):
             shutil.copyfileobj(inner, sink)

@@ -1,83 +1,180 @@
-"""A folder for each class, either directly or under train/, val/ and test/."""
+"""A folder for each class, either directly or under folders that name the splits."""
 
+import fnmatch
+import re
+import shlex
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pmoe.data.images import ENDINGS
 from pmoe.data.sources.files import File, list_files
-from pmoe.data.sources.source import Source, numbered
+from pmoe.data.sources.source import Source, numbered, split_named
 from pmoe.errors import UserError
 
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+ALL_LEVELS = 0
+LABEL_FILES = (".txt", ".csv", ".tsv", ".json", ".xml", ".xlsx", ".mat")
 
 
-def read(path: Path, scratch: Path) -> Source:
+class Placed(NamedTuple):
+    file: File
+    folders: tuple[str, ...]
+    """Those that are still to be explained."""
+
+
+def read(path: Path, scratch: Path, level: int | None = None, exclude: Sequence[str] = ()) -> Source:
+    """`level` is that of the class folders, from 1, inside the source or each split's folder."""
     files: list[File] = []
     others: list[File] = []
-    for file in list_files(path, scratch):
+    for file in _without(list_files(path, scratch), exclude):
         (files if file.name.suffix[1:].lower() in ENDINGS else others).append(file)
     if not files:
         raise UserError(f"{path} holds no file ending in {', '.join(sorted(ENDINGS))}; check --source")
-    notes = (
-        [f"left out {len(others):,} files that are not named as images, such as {others[0]}"]
-        if others
-        else []
-    )
+    notes = []
+    if others:
+        notes.append(f"left out {len(others):,} files that are not named as images, such as {others[0]}")
 
-    # An archive usually wraps everything in one folder.
-    depth = 0
-    while len(tops := {file.name.parts[depth] for file in files}) == 1 and not _is_split(tops):
-        if any(len(file.name.parts) <= depth + 2 for file in files):
-            break
-        depth += 1
-    by_split = _is_split(tops)
+    placed = _unwrapped([Placed(file, tuple(map(_name, file.name.parts[:-1]))) for file in files])
+    groups, strays = _by_split(placed)
+    groups["train"] = _unwrapped(groups["train"])
+    tops = {each.folders[0] for each in groups["train"] if each.folders}
+    groups = {split: _unwrapped(group, tops) for split, group in groups.items()}
+    if level is None:
+        level = _only_level(groups["train"], path, notes)
 
-    found: dict[str, list[tuple[File, str]]] = defaultdict(list)
-    for file in files:
-        folders = file.name.parts[depth:-1]
-        if len(folders) <= by_split:
-            raise UserError(
-                f"{file} has no label, as it is in no class's folder; move it into one, or remove it"
-            )
-        if by_split and folders[0].lower() not in SPLITS:
-            raise UserError(
-                f"{file} is beside the splits' folders; move it under train, val or test, or remove it"
-            )
-        found[SPLITS[folders[0].lower()] if by_split else "train"].append(
-            (file, _class_name(folders[by_split]))
-        )
-
-    classes = sorted({name for _, name in found["train"]})
-    if len(classes) < 2:
+    names = {split: [_class_of(each, level) for each in group] for split, group in groups.items()}
+    labels = {name: label for label, name in enumerate(sorted(set(names["train"]) - {""}))}
+    for split, group in groups.items():
+        strays += [each for each, name in zip(group, names[split], strict=True) if name not in labels]
+    if strays:
+        raise UserError(_no_label([each.file for each in strays], files, others, bool(labels)))
+    if len(labels) < 2:
         raise UserError(
-            f"{path} has training images of {classes} only; give a folder of two or more class folders"
+            f"{path} has training images of {list(labels)} only; give a folder of two or more class folders"
         )
-    labels = {name: label for label, name in enumerate(classes)}
-    splits = {}
-    for split, pairs in found.items():
-        if stray := next((pair for pair in pairs if pair[1] not in labels), None):
-            raise UserError(
-                f"{stray[0]} is of the class {stray[1]!r}, which has no training images; "
-                "rename or remove its folder"
-            )
-        splits[split] = numbered(split, (file for file, _ in pairs), (labels[name] for _, name in pairs))
+    splits = {
+        split: numbered(split, (each.file for each in group), (labels[name] for name in names[split]))
+        for split, group in groups.items()
+    }
     if "validation" in splits and "test" not in splits:
         splits["test"] = splits.pop("validation")
         notes.append("there is no test folder, so the validation folder is the test split")
-    return Source(splits, classes, (3, 64, 64), notes=notes)
+    return Source(splits, list(labels), (3, 64, 64), notes=notes)
 
 
-def _is_split(names: set[str]) -> bool:
-    """A class may be called train too, so beside other classes it is not a split."""
-    kinds = [SPLITS.get(name.lower()) for name in names]
-    return "train" in kinds and (len(kinds) == 1 or "test" in kinds or "validation" in kinds)
+def _without(files: list[File], exclude: Sequence[str]) -> list[File]:
+    """A pattern is the path of a file or folder, or the end of one."""
+    for pattern in exclude:
+        tail = f"*/{pattern.strip('/')}/*"
+        kept = [file for file in files if not fnmatch.fnmatchcase(f"/{file.name}/", tail)]
+        if len(kept) == len(files):
+            raise UserError(f"--exclude {pattern} matches nothing in the source; check its spelling")
+        files = kept
+    return files
 
 
-def _class_name(folder: str) -> str:
+def _unwrapped(placed: list[Placed], classes: set[str] | None = None) -> list[Placed]:
+    """Without outer folders that hold everything, as an archive's does, or `seg_train/seg_train`."""
+    while len(tops := {each.folders[:1] for each in placed}) == 1:
+        if any(len(each.folders) < 2 for each in placed) or tops.pop()[0] in (classes or ()):
+            break
+        placed = [Placed(each.file, each.folders[1:]) for each in placed]
+    return placed
+
+
+def _by_split(placed: list[Placed]) -> tuple[dict[str, list[Placed]], list[Placed]]:
+    """The splits' folders are outside the classes' or inside them. Also gives the images that are in none."""
+    for depth in (0, 1):
+        if not (splits := _split_folders(placed, depth)):
+            continue
+        groups, strays = defaultdict(list), []
+        for file, folders in placed:
+            if len(folders) > depth and (split := splits.get(folders[depth])):
+                groups[split].append(Placed(file, folders[:depth] + folders[depth + 1 :]))
+            else:
+                strays.append(Placed(file, folders))
+        return dict(groups), strays
+    return {"train": placed}, []
+
+
+def _split_folders(placed: list[Placed], depth: int) -> dict[str, str]:
+    """Each split's folder at this depth, if the folders there are splits."""
+    names = {each.folders[depth] for each in placed if len(each.folders) > depth}
+    splits = {name: split for name in sorted(names) if (split := split_named(name))}
+    if "train" not in splits.values() or len(set(splits.values())) < 2:
+        return {}
+    # Classes may be called `bullet_train` and `test_tube`. They stand beside others, and hold images.
+    nested = any(len(each.folders) > depth + 1 and each.folders[depth] in splits for each in placed)
+    plain = all(re.fullmatch("[A-Za-z]+", name) for name in splits)
+    if len(splits) < len(names) and not (plain or (nested and 2 * len(splits) >= len(names))):
+        return {}
+    for split, count in Counter(splits.values()).items():
+        if count > 1:
+            same = [name for name in splits if splits[name] == split]
+            raise UserError(
+                f"{' and '.join(same)} could each be the {split} split; merge them, "
+                f"or leave one out with --exclude {shlex.join(same[1:])}"
+            )
+    return splits
+
+
+def _only_level(train: list[Placed], path: Path, notes: list[str]) -> int:
+    """The first, unless the folders below it could as well be the classes."""
+    nested = [each for each in train if len(each.folders) > 1]
+    inside, whole = (Counter(each.folders[0] for each in own if each.folders) for own in (nested, train))
+    # Tiny-ImageNet has one `images` folder in each class's.
+    if len({each.folders[1:] for each in nested}) < 2:
+        return 1
+    if any(2 * count > whole[top] for top, count in inside.items()):
+        choices = {"1": 1, "2": 2, "all": ALL_LEVELS} if len(nested) == len(train) else {"1": 1, "all": 0}
+        readings = []
+        for word, level in choices.items():
+            found = sorted({_class_of(each, level) for each in train} - {""})
+            readings.append(f"--class-level {word} for {len(found):,} classes ({', '.join(found[:4])})")
+        raise UserError(f"the classes in {path} could be at several depths; give {', or '.join(readings)}")
+    notes.append(
+        f"{len(nested):,} images in sub-folders, such as {nested[0].file}, have their outer folder's class"
+    )
+    return 1
+
+
+def _class_of(placed: Placed, level: int) -> str:
+    return "/".join(placed.folders[level - 1 : level] if level else placed.folders)
+
+
+def _no_label(strays: list[File], files: list[File], others: list[File], any_class: bool) -> str:
+    """Names the fewest folders, or files, that hold just the images with no label."""
+    unlabelled = set(strays)
+    needed = {parent for file in files if file not in unlabelled for parent in file.name.parents}
+    places = sorted(
+        {
+            next((parent for parent in reversed(file.name.parents) if parent not in needed), file.name)
+            for file in strays
+        }
+    )
+    near = {parent for place in places for parent in (place, *place.parents)}
+    lists = [
+        str(file)
+        for file in others
+        if file.name.suffix.lower() in LABEL_FILES and file.name.parent in near
+        if file.name.parent in places or re.search("(?i)label|annot|solution|train|val|test", file.name.name)
+    ]
+    text = (
+        f"{strays[0]} has no label, as it is in no folder of a class that has training images "
+        f"({len(strays):,} images are like it). "
+    )
+    if lists:
+        text += f"Their labels may be in {' or '.join(lists[:3])}, which is not read: sort them by it"
+    else:
+        text += "Move them"
+    text += " into a folder for each class"
+    if any_class and len(places) <= 20:
+        text += f", or leave them out with --exclude {shlex.join(map(str, places))}"
+    return text
+
+
+def _name(folder: str) -> str:
     # macOS stores accents apart from their letters, so one name can come in two spellings.
     return unicodedata.normalize("NFC", folder).encode(errors="backslashreplace").decode()

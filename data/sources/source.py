@@ -1,17 +1,42 @@
 """What a source hands to the shard writer."""
 
+import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from pmoe.data.sources.files import File
 
+SPLIT_WORDS = {
+    "train": "train|training|trn",
+    "validation": "val|valid|validate|validation|dev|eval",
+    "test": "test|testing",
+}
+
+
+class Encoded(NamedTuple):
+    """An image file as it will be stored. It waits in a scratch file, after its moments."""
+
+    spool: Path
+    start: int
+    size: int
+    hash: int
+    name: str
+
+    def read(self, channels: int) -> tuple[bytes, np.ndarray]:
+        with self.spool.open("rb", buffering=0) as file:
+            file.seek(self.start)
+            data = file.read(self.size)
+        moments = np.frombuffer(data, np.int64, 3 * channels).reshape(3, channels)
+        return data[moments.nbytes :], moments
+
 
 class Sample(NamedTuple):
     key: str
     """Holds no dot, at which WebDataset would cut it."""
-    image: File | np.ndarray
+    image: File | Encoded | np.ndarray
     """A file, or uint8 pixels `[channels, height, width]`."""
     label: int
     attributes: int = 0
@@ -30,3 +55,12 @@ class Source(NamedTuple):
 def numbered(split: str, images: Iterable[File | np.ndarray], labels: Iterable[int]) -> list[Sample]:
     pairs = enumerate(zip(images, labels, strict=True))
     return [Sample(f"{split}_{number:07d}", image, int(label)) for number, (image, label) in pairs]
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name such as `val`, `seg_train`, `TestSet` or `train2017` stands for."""
+    words = " ".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+    found = [
+        split for split, own in SPLIT_WORDS.items() if re.search(rf"\b({own})(set|data|images)?\b", words)
+    ]
+    return found[0] if len(found) == 1 else None

@@ -16,6 +16,23 @@ from pmoe.models.ranks import ONE_RANK, Ranks
 from pmoe.models.step import Dropout
 
 
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+def quick_gelu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(1.702 * x)
+
+
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": F.gelu,
+    "gelu_tanh": gelu_tanh,
+    "quick_gelu": quick_gelu,
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
 def linear(inputs: int, outputs: int) -> nn.Linear:
     """A dense layer that starts as an expert's does."""
     layer = nn.Linear(inputs, outputs)

@@ -2,7 +2,9 @@
 
 import io
 import itertools
+import json
 import tarfile
+import zlib
 
 import numpy as np
 import torch
@@ -85,4 +87,19 @@ def by_webdataset(folder, split):
     return {
         sample["__key__"]: sample
         for sample in webdataset.WebDataset(shards, shardshuffle=False).decode("rgb8")
+    }
+
+
+def photos(folders, count=3, side=8):
+    """Files by name: `count` images, all different, in each folder."""
+    names = [f"{folder}/{number}.png" for folder in folders for number in range(count)]
+    return {name: encoded(noise(side, side, 3, seed=zlib.crc32(name.encode()))) for name in names}
+
+
+def files_by_split(out):
+    """For each split of prepared shards, the class of each source file."""
+    manifest = json.loads((out / "manifest.json").read_text())
+    return {
+        split: {s["json"]["file"]: manifest["classes"][s["cls"]] for s in by_webdataset(out, split).values()}
+        for split in manifest["splits"]
     }

@@ -44,6 +44,12 @@ def kaggle(attr=ATTR_CSV, part=PART_CSV):
     return {**lists, **under("img_align_celeba/img_align_celeba", JPEGS)}
 
 
+def table(change, mark=","):
+    """The CSV, with each row's cells changed. The header is row 0."""
+    lines = [change(number, line.split(",")) for number, line in enumerate(ATTR_CSV.split())]
+    return "".join(mark.join(cells) + "\r\n" for cells in lines)
+
+
 OFFICIAL = {"Anno/list_attr_celeba.txt": ATTR, "Eval/list_eval_partition.txt": PART}
 OFFICIAL_ZIP = {**OFFICIAL, "Img/img_align_celeba.zip": zipped(under("img_align_celeba", JPEGS))}
 VARIANTS = {
@@ -68,6 +74,35 @@ VARIANTS = {
     ),
     "a title and a rule": kaggle("My copy\n" + ATTR_CSV.replace("Young\n", "Young\n-,-,-,-,-,-,-\n")),
     "no name for the first column": kaggle(ATTR_CSV.removeprefix("image_id")),
+    "lower case": flat(ATTR.lower()),
+    "upper case": kaggle(ATTR_CSV.upper(), PART_CSV.upper()),
+    "spaces in the names": kaggle(ATTR_CSV.replace("_", " ")),
+    "columns reversed": kaggle(
+        table(lambda _, cells: cells[::-1]),
+        "".join(",".join(line.split(",")[::-1]) + "\n" for line in PART_CSV.split()),
+    ),
+    "rows reversed": flat("\n".join([" ".join(ATTRIBUTES), *ROWS[::-1]])),
+    "an empty first column": kaggle(table(lambda _, cells: ["", *cells])),
+    "tabs in UTF-16": kaggle(table(lambda _, cells: cells, "\t").encode("utf-16"), PART_CSV.encode("utf-16")),
+    "a title in Windows-1252": kaggle(("Célébrités, copie de février\n\n" + ATTR_CSV).encode("cp1252")),
+    "Excel's separator line": kaggle("sep=;\n" + ATTR_CSV.replace(",", ";")),
+    "decimal commas": kaggle(
+        table(lambda n, cells: [cells[0], *(f"{c},0" if n else c for c in cells[1:])], ";")
+    ),
+    "true and false": kaggle(
+        table(lambda _, cells: [{"1": "TRUE", "-1": "FALSE"}.get(cell, cell) for cell in cells])
+    ),
+    "all quoted": kaggle(table(lambda _, cells: [f'"{cell}"' for cell in cells], ", ")),
+    "old Mac line ends": flat(ATTR.replace("\n", ""), PART.replace("\n", "")),
+    "each line in one cell": kaggle("".join(f'"{line}",,\n' for line in ATTR.splitlines())),
+    "cut at every space": kaggle(ATTR.replace(" ", ";")),
+    "paths for names": kaggle(ATTR_CSV.replace("\n0", "\nimg_align_celeba/0")),
+    "splits by name": flat(part=PART.replace(" 0", " train").replace(" 1", " valid").replace(" 2", " Test")),
+    "more columns in the partition": kaggle(
+        part="note,image_id,checked,partition\n"
+        + "".join(f"ok,{name},1,{part}\n" for name, part in zip(NAMES, PARTS, strict=True))
+    ),
+    "the text beside its CSV": flat() | {"list_attr_celeba.csv": ATTR_CSV},
 }
 
 
@@ -83,12 +118,26 @@ def prepared(tmp_path, files, count=COUNT):
             assert batch.labels.tolist() == MARKS[numbers, column].tolist()
         assert batch.images.shape[1:] == (3, 64, 64)
         assert batch.images[:, 0, 9, 9].tolist() == [20 * n for n in numbers]
-    return notes
+    assert manifest.classes == ["not Smiling", "Smiling"] and notes[-1].startswith("Classes:")
+    return notes[:-1]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_layout_gives_the_same_labels_and_splits(tmp_path, variant):
     assert prepared(tmp_path, VARIANTS[variant]) == []
+
+
+def test_columns_and_lines_that_are_no_attributes_are_reported(tmp_path):
+    def more(number, cells):
+        extra = (
+            ['"seen, twice"', str(number * 70), str(PARTS[number - 1])]
+            if number
+            else ["Note", "identity", "split"]
+        )
+        return [cells[0], extra[0], *cells[1:4], *extra[1:], *cells[4:]]
+
+    total, columns = prepared(tmp_path, kaggle(table(more) + "Total,,3,4\n"))
+    assert "such as line 14" in total and columns.endswith("not attributes: Note, identity, split.")
 
 
 def test_a_list_cut_short_is_reported_with_its_counts(tmp_path):
@@ -108,6 +157,12 @@ def test_the_first_images_alone_are_reported_and_get_a_test_split(tmp_path):
 
 
 FAULTS = {
+    r"\.txt and .*\.csv differ": flat() | {"list_attr_celeba.csv": ATTR_CSV.replace(",-1", ",1")},
+    r"two columns named smiling": kaggle(ATTR_CSV.replace("Young", "smiling")),
+    r"both 0 and -1": flat(ATTR.replace("-1", "0", 1)),
+    r"line 3: 000001\.jpg has 7 values for 6": flat(ATTR.replace(ROWS[0], ROWS[0] + " 1")),
+    r"line 2: 000001\.jpg has the value ''": kaggle(table(lambda n, c: [c[0], "", *c[2:]] if n == 1 else c)),
+    r"needs a line of 1 to 63 attribute names": flat("\n".join(ROWS)),
     r"list_attr_celeba\.txt is an HTML page": flat(PAGE),
     r"img_align_celeba\.zip is an HTML page": {**OFFICIAL, "Img/img_align_celeba.zip": PAGE},
     r"img_align_celeba\.zip is not .* whole": {**OFFICIAL, "img_align_celeba.zip": zipped(JPEGS)[:-99]},

@@ -59,7 +59,10 @@ def test_mixed_sizes_need_a_size_and_labels_may_be_names(tmp_path):
         "./b.json": b'{"label": "cat"}',
     }
     (names := tmp_path / "names.txt").write_text("\ufeffcat\r\ndog\r\n\r\n")
-    urls = {split: [str(write_tar(tmp_path / f"{split}.tar", files))] for split in ("train", "test")}
+    urls = {
+        split: [str(write_tar(tmp_path / f"{split}.tar", files | {"./b.txt": split.encode()}))]
+        for split in ("train", "test")
+    }
     with pytest.raises(UserError, match=r"sample \./a is 8x8 but .*sample \./b is 20x30; give --size"):
         index(urls, tmp_path / "out", names=names)
     index(urls, tmp_path / "out", size=8, names=names)

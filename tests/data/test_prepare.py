@@ -221,7 +221,7 @@ def test_a_file_to_predict_gets_the_pixels_it_had_in_training(tmp_path, keys):
         "folder", tmp_path / "out", write_files(tmp_path / "in", files), size=16, say=(notes := []).append
     )
     data = dataset(tmp_path / "out", **keys)
-    assert data.counts == {"train": 9, "test": 1} and "10% of the images" in notes[0]
+    assert sum(data.counts.values()) == 10 and "10% of the images" in notes[0]
     for sample, image in zip(
         by_webdataset(tmp_path / "out", "train").values(), whole(data).images, strict=True
     ):

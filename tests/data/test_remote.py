@@ -1,13 +1,18 @@
 import base64
+import email.utils
 import json
 import multiprocessing
 import os
+import tempfile
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from pmoe.data.addresses import public
+from pmoe.address import Address
+from pmoe.data import download
 from pmoe.data.config import DataConfig
 from pmoe.errors import UserError
 from tests.data.samples import dataset, joined, steps, whole, write_shards
@@ -119,7 +124,7 @@ def test_credentials_are_sent_and_never_shown(server, remote):
     ],
 )
 def test_public_addresses(url, shown):
-    assert public(url) == DataConfig(shards=url).model_dump()["shards"] == shown
+    assert Address(url) == DataConfig(shards=url).model_dump()["shards"] == shown
 
 
 @pytest.mark.parametrize(
@@ -164,3 +169,80 @@ def test_an_object_store_gives_the_batches_of_the_disk(tmp_path, monkeypatch):
             dataset("s3://bucket/other")
     finally:
         store.stop()
+
+
+def test_the_manifest_may_be_named_beside_a_token(server, remote):
+    server.login = (None, "token=x")
+    assert np.array_equal(whole(remote(f"{server.url}/manifest.json?token=x")).images, server.images)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_server_is_given_the_time_that_it_asks_for(server, remote, monkeypatch, status):
+    monkeypatch.setattr(download, "_wait", (waits := []).append)
+    later = email.utils.formatdate(time.time() + 100, usegmt=True)
+    server.faults = [{"status": status, "Retry-After": value} for value in ("45", later, "soon")]
+    assert remote().counts["train"] == 1024
+    assert waits[0] == 45 and 50 < waits[1] <= 100 and waits[2] < 1
+    server.requests.clear()
+    server.faults = [{"Retry-After": "86400"}]
+    with pytest.raises(UserError, match="429, Retry-After: 86400"):
+        remote()
+
+
+def test_a_password_does_not_follow_a_redirect_to_another_host(server, remote, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    server.login = ("Basic " + base64.b64encode(b"me:hush").decode(), "")
+    elsewhere = f"http://localhost:{server.server_port}/manifest.json"
+    server.faults = [{"status": 302, "Location": elsewhere}]
+    with pytest.raises(UserError, match="401"):
+        remote(server.url.replace("://", "://me:hush@"))
+    assert len(server.requests) == 2
+
+
+def test_a_trickle_times_out_and_says_so(server, remote, monkeypatch, capsys):
+    monkeypatch.setattr(download, "TIMEOUT_S", 0.5)
+    server.slow = ("manifest",)
+    with pytest.raises(UserError, match=r"in 2 tries \(timed out"):
+        remote(retries=1)
+    assert "trying again" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("s3://bucket/a?token=hush", "s3://hush@bucket/a", "s3://key:hush@bucket/a?token=hush"),
+        *(
+            "hf://me:hush@datasets/a/b",
+            "hf://datasets/a/b?token=hush",
+            "gs://me:hush@b/a",
+            "az://c/a?sig=hush",
+        ),
+    ],
+)
+def test_credentials_that_would_not_be_sent_are_refused(url):
+    with pytest.raises(UserError, match="cannot take in a URL") as caught:
+        download.allowed(url)
+    assert "hush" not in str(caught.value)
+
+
+def read_as(user, url, cache):
+    os.setuid(user)
+    dataset(url, cache_dir=cache).splits["train"].read(np.arange(100))
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can be two users")
+def test_two_users_share_a_cache_folder_and_not_its_files(server, remote):
+    whole(remote())
+    with tempfile.TemporaryDirectory() as cache:
+        Path(cache).chmod(0o1777)
+        for user in (60001, 60002):
+            process = multiprocessing.get_context("fork").Process(
+                target=read_as, args=(user, server.url, cache)
+            )
+            process.start()
+            process.join()
+            assert process.exitcode == 0
+        assert [path.stat().st_mode & 0o777 for path in Path(cache).iterdir()] == [0o700, 0o700]
+        Path(cache, "pmoe-cache-60001").rename(Path(cache, "pmoe-cache-0"))
+        with pytest.raises(UserError, match="belongs to another user"):
+            whole(remote(cache_dir=cache))

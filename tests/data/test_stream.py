@@ -141,8 +141,8 @@ def test_a_damaged_shard_names_itself_and_the_sample(tmp_path, damage, message, 
         ("0.tar", None, r"cannot open .*0\.tar"),
         ("0.index", b"\0" * 400, r"0\.index does not match"),
         ("manifest.json", None, "pmoe data prepare"),
-        ("manifest.json", b"<html>", "not a version 1 pmoe manifest"),
-        ("manifest.json", b'{"version": 2}', r"not a version 1 pmoe manifest \(version"),
+        ("manifest.json", b"<html>", "not a pmoe manifest of version 1 or 2"),
+        ("manifest.json", b'{"version": 3}', r"not a pmoe manifest of version 1 or 2 \(version"),
     ],
 )
 def test_a_missing_or_foreign_file_is_named(tmp_path, name, content, message):
@@ -168,8 +168,9 @@ def test_the_embedded_digits_are_balanced_and_padded_evenly():
 
 
 @pytest.mark.parametrize(("split", "firsts"), [("train", [0, 10, 100, 110]), ("test", [50, 150])])
-def test_shards_of_format_version_1_open_whole(split, firsts):
-    stored = dataset(Path(__file__).with_name("version-1"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_shards_of_every_format_version_open_whole(version, split, firsts):
+    stored = dataset(Path(__file__).with_name(f"version-{version}"))
     batch = whole(stored, split)
     order = batch.images[:, 0, 0, 0].argsort()
     ramp = torch.arange(48).view(4, 4, 3).permute(2, 0, 1)

@@ -34,6 +34,7 @@ def test_shipped_recipes_load_and_survive_being_saved(name):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
         CLEAN.replace("0.0003", "3e-4"),
         CLEAN.replace("10", "010"),
         CLEAN.replace("\n", "\n\n") + "log:\n",
@@ -53,7 +54,7 @@ def test_a_recipe_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
         (CLEAN.replace("optim", "Optim"), "unknown key Optim.lr; did you mean optim.lr"),
         (CLEAN.replace("0.0003", "0,3"), "optim.lr=0,3"),
         (CLEAN.replace("10", "yes"), "train.epochs"),
-        (CLEAN.encode("latin-1"), "cannot read"),
+        (CLEAN.encode() + bytes(range(128, 256)), "cannot read .* save it as UTF-8"),
         (CLEAN + "base: my recipe.yaml", "its own base"),
         ("train: !!python/object/apply:os.getpid []", "cannot read"),
         ("", "must hold keys"),
@@ -135,3 +136,42 @@ def test_the_rate_warms_up_and_follows_its_schedule(name, expected):
 def test_every_key_is_described_and_the_reference_is_current():
     assert [key for key, field in FIELDS.items() if not field.description] == []
     assert (Path(__file__).parents[2] / "docs/keys.md").read_text() == reference(), "pmoe keys > docs/keys.md"
+
+
+ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ALIASES,
+        "a: " + "[" * 5000 + "]" * 5000,
+        "a: &a [*a]",
+        "a: &a {<<: *a}",
+        f"a: &a {'x' * 200_000}\nb: [{'*a,' * 99}]",
+        f"a: [{'1,' * 400_000}]",
+    ],
+    ids=["nested aliases", "brackets", "a loop", "a merged loop", "a long alias", "a long list"],
+)
+def test_a_recipe_that_would_grow_without_bound_is_refused(tmp_path, content):
+    with pytest.raises(UserError, match="past the limit"):
+        load(tmp_path, content)
+    with pytest.raises(UserError, match="cannot read the value"):
+        load_recipe("tiny-vit", [f"moe.blocks={content}"])
+
+
+def test_ordinary_aliases_work(tmp_path):
+    config = load(tmp_path, "train: {steps: &n 7}\nlog: &often {every: *n}\neval: {<<: *often}")
+    assert config.eval.every == 7
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        *("train.batch_size=100000000", "parallel.threads=99999999999", "moe.hidden=99999999999"),
+        *("model.depth=1000000", "optim.lr=1e300", "data.crop=100000", "moe.capacity_factor=1e30"),
+    ],
+)
+def test_an_absurd_size_is_refused_by_the_recipe_alone(override):
+    with pytest.raises(UserError, match=f"{override.partition('=')[0]}=.*less than or equal"):
+        load_recipe("tiny-vit", [override])

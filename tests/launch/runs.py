@@ -1,12 +1,14 @@
 """Short runs, and their checkpoints as a reader of the documented format would see them."""
 
+import functools
 import json
+import os
 
 import torch
 from safetensors.torch import load_file
 
 import tests.ranks  # noqa: F401  It sets what the fork server imports.
-from benchmarks.jobs import Job, run_job
+from benchmarks.jobs import Job, Rank, run_job
 from pmoe.engine import checkpoint, metrics
 from pmoe.engine.recipe import load_recipe
 
@@ -64,3 +66,17 @@ def stored(run, step):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def succeeded(*words, ranks=1):
+    ended = run_job(words, ranks)
+    assert not any(ended.codes), ended.err
+    return ended
+
+
+def refused(*words, ranks=1):
+    return the_message(run_job(words, ranks))
+
+
+def in_folder(folder):
+    return Rank(before=functools.partial(os.chdir, folder))

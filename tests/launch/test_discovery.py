@@ -1,7 +1,10 @@
 """Which rank, node, GPU and cores a process has, from what launchers really set."""
 
 import os
+import subprocess
+import sys
 import threading
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -50,8 +53,8 @@ def test_srun_gives_the_step_s_ranks_and_first_node(env):
 
 @pytest.mark.parametrize(
     "variables",
-    [{}, {"WORLD_SIZE": "4"}, BATCH, TASK | {"SLURM_STEP_ID": "4294967290"}, TASK | {"SLURM_PTY_PORT": "1"}],
-    ids=["nothing", "a stray variable", "batch script", "salloc", "srun --pty"],
+    [{}, {"WORLD_SIZE": "4"}, BATCH, TASK | {"SLURM_STEP_ID": "4294967290"}],
+    ids=["nothing", "a stray variable", "batch script", "salloc"],
 )
 def test_a_shell_is_one_rank(env, variables):
     env.update({name: value for name, value in variables.items() if name != "PMI_RANK"})
@@ -168,3 +171,53 @@ def test_ranks_share_physical_cores_within_the_quota(env, monkeypatch, tmp_path)
     assert hardware.threads(unbound, 0) == 1
     env["TORCHELASTIC_RUN_ID"] = "none"
     assert hardware.threads(unbound, 0) == 2
+
+
+PTY = TASK | {"SLURM_PTY_PORT": "4000", "SLURM_PROCID": "0"}
+
+
+@pytest.fixture
+def task(request):
+    """The process that Slurm started for the step, with a terminal or without."""
+    primary, secondary = os.openpty()
+    opening = f"open({os.ttyname(secondary)!r}); " if request.param else ""
+    command = [sys.executable, "-c", f"{opening}print(flush=True); input()"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+    ) as process:
+        process.stdout.readline()
+        yield process.pid
+        process.kill()
+    os.close(primary)
+    os.close(secondary)
+
+
+@pytest.mark.parametrize(("task", "size"), [(True, 1), (False, 8)], indirect=["task"])
+def test_a_step_started_from_a_slurm_shell_is_a_job_and_the_shell_is_not(env, monkeypatch, task, size):
+    monkeypatch.setattr(os, "isatty", lambda _: False)
+    env.update(PTY | {"SLURM_TASK_PID": str(task)})
+    del env["PMI_RANK"]
+    discovery.adopt()
+    assert meeting.world_size() == size
+
+
+def test_a_task_that_srun_gave_a_terminal_is_a_rank(env, monkeypatch):
+    monkeypatch.setattr(os, "isatty", lambda _: True)
+    env.update(PTY | {"SLURM_TASK_PID": str(os.getpid())})
+    discovery.adopt()
+    assert meeting.world_size() == 8
+
+
+@pytest.mark.parametrize(
+    ("warning", "gpus"), [("CUDA initialization: The NVIDIA driver is too old", 0), ("", 8)]
+)
+def test_a_gpu_that_cuda_cannot_start_on_is_refused_unless_the_cpu_is_asked_for(
+    env, monkeypatch, warning, gpus
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(warnings.warn(warning, stacklevel=1)))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    with pytest.raises(UserError, match=r"too old.* parallel\.device=cpu or CUDA_VISIBLE_DEVICES=-1"):
+        hardware.pick_device("auto")
+    assert hardware.pick_device("cpu").type == "cpu"
+    env["CUDA_VISIBLE_DEVICES"] = "-1"
+    assert hardware.pick_device("auto").type == "cpu"

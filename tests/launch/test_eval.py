@@ -19,13 +19,18 @@ KEYS = "data.validation=37", "train.batch_size=8", "train.ema=0.5", "eval.every=
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    return folder, json.loads(trained(folder, *KEYS, ranks=2).out)
+    ended = trained(folder, *KEYS, ranks=2)
+    closing = json.loads(ended.out)
+    assert closing.pop("split") == "validation" and "on 37 validation images" in ended.err
+    return folder, closing
 
 
 def evaluated(*words, ranks=1):
     ended = run_job(["eval", *words], ranks)
     assert not any(ended.codes), ended.err
-    return json.loads(ended.out)
+    result = json.loads(ended.out)
+    assert result.pop("split") == (words[words.index("--split") + 1] if "--split" in words else "test")
+    return result
 
 
 @torch.no_grad()
@@ -35,7 +40,8 @@ def image_by_image(saved, split):
     logits = torch.cat([network(normalise(batch.images, dataset.info)) for batch in batches])
     labels = torch.cat([batch.labels for batch in batches])
     hits = (logits.argmax(1) == labels).double().mean()
-    return {"accuracy": float(hits), "loss": float(F.cross_entropy(logits, labels)), "count": len(labels)}
+    loss = F.cross_entropy(logits, labels)
+    return {"accuracy": float(hits), "loss": float(loss), "count": len(labels)}
 
 
 @pytest.mark.parametrize(("ranks", "expert_ranks"), [(1, 1), (2, 2), (3, 1), (4, 2)])
@@ -63,8 +69,8 @@ def test_the_best_checkpoint_is_evaluated_on_the_test_split(run):
     ("words", "told"),
     [
         (["--split", "tset"], "no tset split"),
-        (["data.pad_to=48"], "other classes or sizes"),
-        (["moe.experts=2"], "the model needs"),
+        (["data.pad_to=48"], "with data.pad_to=48 (it was 32)"),
+        (["moe.experts=2"], "with moe.experts=2 (it was 4)"),
     ],
 )
 def test_a_mistake_is_told_once(run, words, told):
@@ -82,4 +88,4 @@ def test_a_stored_run_s_own_network_is_imported_only_with_trust(tmp_path):
     closing = trained(tmp_path, "model.kind=tests.engine.own:Head")
     for command in ("eval", "report", "hessian"):
         assert "pass --trust-code" in the_message(run_job([command, tmp_path]))
-    assert evaluated(tmp_path, "--trust-code") == pytest.approx(json.loads(closing.out))
+    assert evaluated(tmp_path, "--trust-code") | {"split": "test"} == pytest.approx(json.loads(closing.out))

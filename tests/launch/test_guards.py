@@ -56,7 +56,7 @@ def test_a_live_job_keeps_its_folder_and_a_dead_one_does_not(tmp_path):
         first.until_steps(len(first.batches()) + 1)
         first.signal(0, signal.SIGKILL)
         first.end()
-    (tmp_path / ".shared-left-by-a-kill").touch()
+    (tmp_path / ".shared-left-by-a-kill").mkdir()
     stop = saved_steps(tmp_path)[-1] + 1
     trained(tmp_path, "train.steps=100000", f"train.stop_at={stop}")
     assert len(losses(tmp_path)) == stop
@@ -109,11 +109,9 @@ def test_data_may_move_but_not_change(tmp_path, shards):
     ],
 )
 def test_a_key_that_alters_the_result_is_refused_by_name(stopped, change):
-    saved = checkpoint.find(stopped)
+    saved, config = checkpoint.find(stopped), recipe(stopped, "tiny-vit", change)
     with pytest.raises(UserError, match=f"cannot resume .* with {change} "):
-        run_folder.check_resume(
-            saved, recipe(stopped, "tiny-vit", change), 4, saved.manifest.data_fingerprint
-        )
+        run_folder.check_resume(saved, config, open_dataset(config.data, 0), amend=False)
 
 
 def test_a_refused_resume_changes_nothing(run):

@@ -125,7 +125,12 @@ def test_the_deepspeed_launcher(job, alone):
 
 def test_slurm_s_variables_for_two_nodes_of_two(tmp_path, alone):
     shared = dict.fromkeys(("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
-    shared |= {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
+    shared |= {
+        "SLURM_PTY_PORT": "4000",
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": "4",
+        "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
+    }
     ranks = [Rank(shared | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank % 2)}) for rank in range(4)]
     job = Launched(tmp_path)
     assert run_job(argv(job.run), ranks).codes == [0] * 4

@@ -127,7 +127,7 @@ def test_predict_treats_files_as_the_run_treated_its_images(runs, tmp_path, caps
 
 def test_an_export_replaces_only_an_export(runs, tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    with pytest.raises(UserError, match="holds files but is not a pmoe export"):
+    with pytest.raises(UserError, match=r"holds files, such as config\.json, and is not a pmoe export"):
         export(runs["soft"][0], tmp_path)
     out = tmp_path / "out"
     export(runs["soft"][0], out)

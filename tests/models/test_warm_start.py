@@ -15,10 +15,10 @@ from timm.models import save_for_hf
 import pmoe
 from pmoe.data.augment import normalise
 from pmoe.data.info import DataInfo
-from pmoe.engine import metrics
+from pmoe.engine import checkpoint, metrics
 from pmoe.engine.checkpoint import shape_of
 from pmoe.engine.export import export
-from pmoe.engine.warm_start import warm_start
+from pmoe.engine.warm_start import open_source, warm_start, with_source_keys
 from pmoe.errors import UserError
 from pmoe.models.network import build
 from tests.models.cases import config_of, train_all
@@ -44,8 +44,9 @@ def started(line, channels=3, side=8, classes=3):
     info = DataInfo(
         channels=channels, height=side, width=side, classes=names, mean=[0.1] * channels, std=[2] * channels
     )
+    config = with_source_keys(config, source := open_source(config, info))
     network = build(config.model, config.moe, shape_of(info), 0).eval()
-    info, note = warm_start(network, config, info)
+    info, note = warm_start(network, config, info, source)
     return network, lambda pixels: network(normalise(pixels, info)), note
 
 
@@ -140,8 +141,8 @@ def test_files_that_are_no_plain_vit_are_refused(tmp_path):
     refused(tmp_path / "other.safetensors", "does not hold a timm or Hugging Face ViT")
     timm_vit(tmp_path, init_values=0.1)
     refused(tmp_path, "has blocks.0.ls1.gamma, for which this network has no place")
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "vit", "hidden_act": "relu"}))
-    refused(tmp_path, "a vit model with relu")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "swin"}))
+    refused(tmp_path, "it is a swin model")
 
 
 def test_ranks_upcycle_their_own_experts_and_a_resume_needs_no_source(tmp_path):
@@ -179,3 +180,101 @@ def test_a_run_starts_from_another_run_or_its_export(tmp_path):
     assert note.endswith("from 4x4 to 2x2; new head and routers")
     with pytest.raises(UserError, match=r"as \[8, 32, 128\], but .* has \[4, 32, 128\]"):
         started(f"tiny-vit moe.experts=8 {init}", channels=1)
+
+
+def assert_gives(folder, pool, model):
+    """`model` takes pixels scaled to [0, 1]."""
+    for moe in ("moe.experts=0", "moe.router=mixture"):
+        logits = started(f"{VIT} model.pool={pool} {moe} train.init={folder}")[1]
+        assert_close(logits(EXPECTED["pixels"]), model(EXPECTED["pixels"] / 255))
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {"global_pool": "avg"},
+        {"global_pool": "avg", "fc_norm": False},
+        {"global_pool": "avg", "class_token": False},
+        {"act_layer": "quick_gelu"},
+        {"act_layer": "gelu_tanh", "qkv_bias": False},
+        {"act_layer": "silu", "no_embed_class": True, "fc_norm": True},
+    ],
+    ids=str,
+)
+def test_a_timm_vit_s_settings_are_followed(tmp_path, theirs):
+    model = timm_vit(tmp_path, **theirs)
+    mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    assert_gives(tmp_path, "mean" if "global_pool" in theirs else "token", lambda x: model((x - mean) / std))
+
+
+@pytest.mark.parametrize(
+    "theirs", [{"global_pool": "max"}, {"norm_layer": "rmsnorm"}, {"act_layer": "mish"}], ids=str
+)
+def test_a_timm_vit_that_ours_cannot_match_is_refused(tmp_path, theirs):
+    timm_vit(tmp_path, **theirs)
+    with pytest.raises(UserError, match=r"computes something that|activation is none of"):
+        started(f"{VIT} train.init={tmp_path}")
+
+
+def transformers_vit(kind, **settings):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    kind = getattr(transformers, kind)
+    model = kind(
+        kind.config_class(image_size=8, patch_size=4, layer_norm_eps=1e-6, **sizes, **settings)
+    ).eval()
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("settings", "shard"),
+    [({}, "3KB"), ({"qkv_bias": False}, "1GB"), ({"hidden_act": "gelu_new"}, "1GB")],
+    ids=str,
+)
+def test_a_transformers_vit_s_settings_and_shards_are_followed(tmp_path, settings, shard):
+    model = transformers_vit("ViTForImageClassification", num_labels=3, **settings)
+    model.save_pretrained(tmp_path, max_shard_size=shard)
+    assert (tmp_path / "model.safetensors").exists() == (shard == "1GB")
+    processor = {
+        "image_processor_type": "ViTImageProcessor",
+        "do_normalize": False,
+        "rescale_factor": 1 / 510,
+    }
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    assert_gives(tmp_path, "token", lambda x: model(x / 2).logits)
+
+
+def test_the_encoder_of_a_masked_autoencoder_loads(tmp_path):
+    decoder = {"decoder_hidden_size": 8, "decoder_num_attention_heads": 2, "decoder_num_hidden_layers": 1}
+    model = transformers_vit("ViTMAEForPreTraining", **decoder)
+    model.save_pretrained(tmp_path)
+    network, logits, note = started(f"{VIT} moe.experts=0 train.init={tmp_path}")
+    model.config.mask_ratio = 0.0
+    features = model.vit(EXPECTED["pixels"] / 127.5 - 1).last_hidden_state[:, 0]
+    assert_close(logits(EXPECTED["pixels"]), network.head(features))
+    assert note.endswith("new head")
+
+
+def test_a_run_keeps_the_settings_that_it_took_from_its_source(tmp_path):
+    timm_vit(tmp_path / "source", act_layer="quick_gelu", global_pool="avg")
+    line = f"{VIT} model.pool=mean data.pad_to=null data.resize=8 train.steps=2 train.init={tmp_path}/source"
+    run_ranks(2, train_all, f"{line} run.dir={tmp_path}/run train.stop_at=1")
+    shutil.rmtree(tmp_path / "source")
+    run_ranks(1, train_all, f"{line} run.dir={tmp_path}/run")
+    model = checkpoint.find(tmp_path / "run").config.model
+    assert (model.activation, model.class_token, model.norm_after_pool) == ("quick_gelu", True, True)
+
+
+def test_a_head_is_known_by_its_name_and_not_its_size(tmp_path):
+    run_ranks(1, train_all, f"tiny-vit moe.experts=10 train.steps=1 run.dir={tmp_path}")
+    with pytest.raises(UserError, match=r"experts\.w1 as \[8, 32, 128\], but .* has \[10, 32, 128\]"):
+        started(f"tiny-vit moe.experts=8 train.init={tmp_path}", channels=1, side=32, classes=8)
+    network, _, note = started(
+        f"tiny-vit moe.experts=10 train.init={tmp_path}", channels=1, side=32, classes=8
+    )
+    assert note.endswith("new head")
+    assert torch.equal(network.blocks[1].mlp.experts.w1, pmoe.load(tmp_path).blocks[1].mlp.experts.w1)

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pmoe.engine.recipe import load_recipe
+from pmoe.engine.stored import open_run
 from pmoe.models.network import Shape, build
 from pmoe.studies.hessian import Curvature, analyse
 from pmoe.studies.trained import Trained
@@ -103,7 +104,7 @@ def test_a_loss_that_is_flat_has_no_curvature():
 
 
 def test_a_runs_results_are_written(runs, tmp_path):
-    result = analyse(Trained(runs / "vit", torch.device("cpu")), tmp_path, 6, 2, 3, 50)
+    result = analyse(Trained(open_run(runs / "vit"), torch.device("cpu")), tmp_path, 6, 2, 3, 50)
     assert json.loads((tmp_path / "hessian.json").read_text()) == result
     assert (tmp_path / "hessian.png").exists()
     for split in (result["train"], result["test"]):

@@ -7,6 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.nn import functional as F
 
 from pmoe.engine import metrics
+from pmoe.engine.stored import open_run
 from pmoe.errors import UserError
 from pmoe.studies import figures
 from pmoe.studies.report import write_report
@@ -19,7 +20,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module")
 def collage(runs):
-    run = Trained(runs / "collage", CPU)
+    run = Trained(open_run(runs / "collage"), CPU)
     return run, *(observe(run, run.sample(split, 200))["moe"] for split in ("train", "test"))
 
 
@@ -57,7 +58,7 @@ def test_the_overlay_lights_the_patches_that_the_expert_took(collage):
 
 
 def test_a_class_token_is_no_patch_and_a_class_shares_out_its_gates(runs):
-    run = Trained(runs / "vit", CPU)
+    run = Trained(open_run(runs / "vit"), CPU)
     (routing,) = observe(run, run.sample("test", 40)).values()
     assert (routing.grid, routing.gate_BNE.shape) == ((4, 4), (40, 16, 4))
     threes = routing.gate_BNE[routing.sample.labels_B == 3]
@@ -70,7 +71,7 @@ def test_each_class_of_collages_goes_to_its_own_expert(collage):
 
 
 def test_the_page_stands_alone_and_tensorboard_has_its_figures(runs, tmp_path):
-    run = Trained(runs / "collage", CPU)
+    run = Trained(open_run(runs / "collage"), CPU)
     names = ["<script>alert(1)</script>", r"$\nonsense$ 猫"]
     run.dataset.info = run.dataset.info.model_copy(update={"classes": names})
     page = write_report(run, tmp_path, 50).read_text("utf-8")
@@ -87,12 +88,11 @@ def test_the_page_stands_alone_and_tensorboard_has_its_figures(runs, tmp_path):
 
 
 def test_a_dense_run_has_curves_alone(runs, tmp_path):
-    page = write_report(Trained(runs / "dense", CPU), tmp_path, 10).read_text("utf-8")
+    page = write_report(Trained(open_run(runs / "dense"), CPU), tmp_path, 10).read_text("utf-8")
     assert re.findall("<h3>(.*?)</h3>", page) == ["Curves"]
 
 
 def test_other_data_than_the_runs_is_refused(runs, tmp_path):
     write_shards(tmp_path, [80], (1, 28, 28))
-    data = Trained(runs / "dense", CPU).config.data.model_copy(update={"shards": str(tmp_path)})
     with pytest.raises(UserError, match="is not the data"):
-        Trained(runs / "dense", CPU, data=data)
+        Trained(open_run(runs / "dense", overrides={"data.shards": str(tmp_path)}), CPU)

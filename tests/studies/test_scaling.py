@@ -56,7 +56,7 @@ def test_a_study_measures_local_points_and_merges_those_of_its_job_scripts(tmp_p
 
 
 def test_an_impossible_point_is_refused_before_any_is_run():
-    with pytest.raises(UserError, match=r"train\.batch_size=32 cannot be split over 3 ranks"):
+    with pytest.raises(UserError, match=r"train\.batch_size=32 cannot be split over 1, 3 ranks"):
         scaling.plan(load_recipe("tiny-vit"), [1, 3], None, None, 4)
 
 

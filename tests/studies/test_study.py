@@ -94,3 +94,34 @@ def test_a_name_is_never_a_path(tmp_path):
 def test_mistakes_are_named_before_anything_runs(tmp_path, section, override, message):
     with pytest.raises(UserError, match=message):
         load(tmp_path, f"base: tiny-vit\nstudy: {section}", *filter(None, [override]))
+
+
+STUDY = """# Größen
+base: tiny-vit
+study:
+  models:
+    off: {moe.experts: 0}
+    1.10: {}
+  grid:
+    optim.lr: [0.001, 0.01]
+  samples: [100, 200]
+"""
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(STUDY.replace("\n", "\r\n").encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+        *(STUDY.replace(*change).encode() for change in [("\n", "\t \n"), ("\n", "\r"), ("\n", "\n\n")]),
+        STUDY.replace("  ", "\N{NO-BREAK SPACE} ").encode(),
+        STUDY.replace("0.001, 0.01", "1e-3, '1E-2'").encode(),
+        STUDY.replace(" [100, 200]", "\n  - 100.0\n  - '200'").encode(),
+        f"---\n{STUDY}...\n".encode(),
+    ],
+    ids=range(10),
+)
+def test_a_study_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
+    (path := tmp_path / "saved.yaml").write_bytes(content)
+    points = load_study(str(path), OUT).points
+    assert points == load(tmp_path, STUDY).points
+    assert [point.variant["model"] for point in points] == ["off"] * 4 + ["1.10"] * 4

@@ -1,3 +1,4 @@
+import base64
 import csv
 import shutil
 import signal
@@ -7,15 +8,16 @@ import time
 
 import pytest
 import torch
-from filelock import FileLock
 from torch import nn
 
+from pmoe import folders
 from pmoe.engine import checkpoint, metrics
 from pmoe.errors import UserError
 from pmoe.studies.inference import working_bytes
 from pmoe.studies.study import STUDIES, load_study
-from pmoe.studies.sweep import LOCK, sweep
-from tests.data.samples import ATTRIBUTES, noise, write_shards
+from pmoe.studies.sweep import SWEEP, sweep
+from tests.data.samples import ATTRIBUTES, noise, write_files, write_shards
+from tests.launch.runs import contents
 from tests.ranks import run_ranks
 from tests.studies.conftest import train_all
 
@@ -78,9 +80,9 @@ def test_results_of_another_recipe_are_not_reused(copy, change):
 
 
 def test_a_folder_that_is_in_use_or_not_a_sweeps_is_refused(copy, tmp_path):
-    with FileLock(copy / LOCK / "lock"), pytest.raises(UserError, match="another sweep is running"):
+    with folders.claim(copy, SWEEP), pytest.raises(UserError, match="another job is running"):
         run("collage", copy, *COLLAGE)
-    with pytest.raises(UserError, match="is not a sweep"):
+    with pytest.raises(UserError, match="is not a pmoe sweep"):
         run("collage", tmp_path, *COLLAGE)
 
 
@@ -162,3 +164,52 @@ def test_every_shipped_study_runs_at_a_toy_size(name, shards, tmp_path):
 def test_working_memory_is_the_peak_and_not_the_sum():
     with torch.no_grad():
         assert working_bytes(nn.Sequential(nn.Tanh(), nn.Tanh(), nn.Tanh()), torch.zeros(1000)) == 2 * 4000
+
+
+def test_other_data_at_the_same_path_is_not_averaged_in(tmp_path):
+    study = tmp_path / "study.yaml"
+    study.write_text(f"base: tiny-vit\ntrain.steps: 1\ndata.shards: {tmp_path}/shards\nstudy: {{}}")
+    write_shards(tmp_path / "shards", [40], (1, 32, 32), classes=2)
+    (row,) = run(str(study), out := tmp_path / "out")
+    assert (row["split"], row["reached_split"]) == ("test", "test")
+    shutil.rmtree(tmp_path / "shards")
+    assert run(str(study), out) == [row]
+
+    write_shards(tmp_path / "shards", [40], (1, 32, 32), classes=5)
+    for _ in range(2):
+        before = contents(out)
+        with pytest.raises(UserError, match="was run on other data"):
+            run(str(study), out, "study.seeds=2")
+        assert contents(out) == before
+        shutil.rmtree(out / row["run"] / "checkpoints", ignore_errors=True)
+
+
+def test_what_would_fail_after_training_is_refused_before_it(tmp_path):
+    keys = [*SMALL[:2], "study.models=cnn", "study.seeds=1", "train.steps=1"]
+    with pytest.raises(UserError, match="more than the 10 training images"):
+        run("collage", tmp_path / "out", *keys, "study.samples=[40,10]")
+    (study := tmp_path / "study.yaml").write_text("base: tiny-vit\ntrain.steps: 1\nstudy: {best: true}")
+    with pytest.raises(UserError, match="needs a validation split") as caught:
+        run(str(study), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    assert run(str(study), tmp_path / "out", str(caught.value).split()[-1])[0]["validation_accuracy"]
+
+
+def test_a_sweep_of_0_1_0_goes_on_and_keeps_no_stale_figure(finished, copy):
+    (copy / SWEEP.marker).unlink()
+    write_files(copy, {f"{SWEEP.marker}/lock": "", "inference.csv": "of an earlier command"})
+    assert run("collage", copy, *COLLAGE) == table(finished)
+    assert not (copy / "inference.csv").exists()
+
+
+def test_a_grid_of_addresses_is_read_with_its_secrets_and_keeps_none(tmp_path, server, capfd):
+    for name, classes in (("a", 2), ("b" * 200, 3)):
+        server.folder.mkdir(exist_ok=True)
+        write_shards(server.folder / name, [40], (1, 32, 32), classes)
+    server.login = ("Basic " + base64.b64encode(b"ann:hush1").decode(), "token=hush2")
+    urls = [f"{server.url.replace('://', '://ann:hush1@')}/{name}?token=hush2" for name in ("a", "b" * 200)]
+    study = tmp_path / "study.yaml"
+    study.write_text(f"base: tiny-vit\ntrain.steps: 1\nstudy: {{grid: {{data.shards: {urls}}}}}")
+    text = sweep(load_study(str(study), out := tmp_path / "out", [f"data.cache_dir={out}/cache"]), 1)
+    assert [row["data.shards"] for row in table(out)] == [f"{server.url}/a", f"{server.url}/{'b' * 200}"]
+    assert "hush" not in f"{text}{capfd.readouterr()}{contents(out)}"

@@ -1,0 +1,169 @@
+"""From the labels in other tools' shards, and a file of class names, to numbered classes."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from pmoe import text
+from pmoe.errors import UserError
+
+MAX_CLASSES = 100_000
+MAX_BYTES = 16 * 2**20
+NUMBER = re.compile(r"\+?([0-9]{1,9})(?:\.0*)?")
+NUMBERED_LINE = re.compile(r"([0-9]{1,9})[:.)=]?\s+(\S.*)")
+HEADING = re.compile(r"(?i)(#.*|((class|label|category|categorie)(es|s)?|name|names|id|idx|index|[\s_:-])+)")
+TITLE_LINES = 2
+"""With up to this many names too many, the first could as well be a title or a header."""
+
+
+class Listed(NamedTuple):
+    """A file of class names."""
+
+    file: Path
+    names: dict[int, str]
+    """By their numbers if the file gives those, and otherwise from 0."""
+    numbered: bool
+    doubtful: int = 0
+    """How many of the first look like a title or a header, though they could be classes."""
+
+
+def read_names(file: Path) -> Listed:
+    """A name a line, or a number and a name in either order, perhaps under a title or a header."""
+    try:
+        if file.stat().st_size > MAX_BYTES:
+            raise UserError(f"--classes {file} is over the limit of 16 MiB; is it the right file?")
+        content = text.decode(file.read_bytes(), f"--classes {file}")
+    except OSError as error:
+        raise UserError(f"cannot read --classes {file} ({error.strerror}); check the path") from None
+    if content.lstrip().startswith(("{", "[")):
+        raise UserError(f"--classes {file} looks like JSON; give text with a name a line")
+    table = text.rows(content, mark := text.separator(content), file)
+    if numbered := _numbered([(line, cells) for line, cells in table if cells], file):
+        return Listed(file, numbered, True)
+    if any(len(cells) > 1 for _, cells in table) and sum(bool(cells) for _, cells in table) == 1:
+        table = [(line, [cell]) for line, cells in table for cell in cells]
+    elif any(len(list(filter(None, cells))) > 1 for _, cells in table):
+        if mark != ",":
+            raise UserError(f"--classes {file} has several columns; keep the names, and their numbers if any")
+        # Names hold commas, as ImageNet's do.
+        table = text.rows(content, None, file)
+    lines = [cells[-1] if cells else "" for _, cells in table]
+    names = list(filter(None, lines))
+    if len(names) < 2:
+        raise UserError(f"--classes {file} names {len(names)} classes; give a name a line")
+    # A title is followed by a header, or by the only gap in the list.
+    blocks = "\n".join(lines).strip("\n").split("\n\n")
+    doubtful = 1 if len(blocks) == 2 and "\n" not in blocks[0] else 0
+    headers = [at + 1 for at, name in enumerate(names[: TITLE_LINES + 1]) if HEADING.fullmatch(name)]
+    return Listed(file, dict(enumerate(names)), False, max([doubtful, *headers]))
+
+
+def _numbered(table: list[text.Row], file: Path) -> dict[int, str]:
+    """Empty unless the rows have numbers, from the first that has one to the last."""
+    pairs = [_pair(cells) for _, cells in table]
+    first = next((at for at, pair in enumerate(pairs[: TITLE_LINES + 2]) if pair), len(pairs))
+    if len(pairs) - first < 2 or not all(pairs[first:]):
+        return {}
+    names = dict(filter(None, pairs))
+    in_sequence = min(names) <= 1 and max(names) - min(names) + 1 == len(pairs) - first
+    if len(table[first][1]) == 1 and not in_sequence:
+        # Names such as `30 mph`.
+        return {}
+    if len(names) < len(pairs) - first:
+        raise UserError(f"--classes {file} gives one number to two names; give each its own")
+    return dict(sorted(names.items()))
+
+
+def _pair(cells: list[str]) -> tuple[int, str] | None:
+    cells = list(filter(None, cells))
+    if len(cells) == 1:
+        return (int(match[1]), match[2]) if (match := NUMBERED_LINE.fullmatch(cells[0])) else None
+    # pandas numbers the rows that it saves, before any number of their own.
+    if len(cells) == 3 and sum(_number(cell) is not None for cell in cells) > 1:
+        cells = cells[1:]
+    if (number := _number(cells[0])) is not None:
+        return number, ", ".join(cells[1:])
+    return None if (number := _number(cells[-1])) is None else (number, ", ".join(cells[:-1]))
+
+
+def _number(label: str) -> int | None:
+    return int(match[1]) if (match := NUMBER.fullmatch(label)) else None
+
+
+def resolve(
+    seen: Mapping[str, str], listed: Listed | None, kind: str | None
+) -> tuple[list[str], dict[str, int]]:
+    """The classes, and each label's place among them. `seen` has a sample to name for every label.
+
+    Whether labels are `names` or `numbers` is decided once, for all of them, unless `kind` says.
+    """
+    numbers = {label: number for label in seen if (number := _number(label)) is not None}
+    if listed:
+        return _by_file(seen, numbers, listed, kind)
+    if kind == "names" or not (kind or any(re.fullmatch(r"[-+.\d]*", label) for label in seen)):
+        classes = sorted(seen)
+        if len(classes) > MAX_CLASSES:
+            raise UserError(f"the shards have over {MAX_CLASSES:,} labels; choose another --label-field")
+        return classes, {name: at for at, name in enumerate(classes)}
+    for label in (label for label in seen if numbers.get(label, MAX_CLASSES) >= MAX_CLASSES):
+        raise UserError(
+            f"{seen[label]} has the label {label[:40]!r}, which is no number from 0 to {MAX_CLASSES - 1}; "
+            "mend it, or give --labels-are names"
+        )
+    return list(map(str, range(max(numbers.values()) + 1))), numbers
+
+
+def _by_file(
+    seen: Mapping[str, str], numbers: dict[str, int], listed: Listed, kind: str | None
+) -> tuple[list[str], dict[str, int]]:
+    file, names, folded = listed.file, listed.names, set(map(_folded, seen))
+    if listed.doubtful and not any(_folded(names[at]) in folded for at in range(listed.doubtful)):
+        rest = list(names.values())[listed.doubtful :]
+        if max(numbers.values(), default=0) < len(rest) or folded <= set(map(_folded, rest)):
+            names = dict(enumerate(rest))
+    classes, place = list(names.values()), {number: at for at, number in enumerate(names)}
+    as_numbers = {label: place[number] for label, number in numbers.items() if number in place}
+    as_names = _look_up(seen, classes)
+    if not any(NUMBER.fullmatch(name) for name in classes):
+        # No label can be read in two ways.
+        readings = [as_numbers | as_names]
+    else:
+        readings = [as_names] if kind == "names" else [as_numbers] if kind else [as_names, as_numbers]
+    whole = [reading for reading in readings if len(reading) == len(seen)]
+    if not whole:
+        label = next(label for label in seen if label not in max(readings, key=len))
+        raise UserError(
+            f"{seen[label]} has the label {label[:40]!r}, which is neither a number from {min(names)} to "
+            f"{max(names)} nor one name in --classes {file}; "
+            "add it, or start each line with its label, as in `1,NAME`"
+        )
+    if label := next((label for label in seen if whole[0][label] != whole[-1][label]), ""):
+        raise UserError(
+            f"the label {label} could be the class named {label!r}, or number {label} in --classes {file}, "
+            f"which is {classes[as_numbers[label]]!r}; give --labels-are names, or --labels-are numbers"
+        )
+    used = set(whole[0].values())
+    spare = len(classes) - 1 - max(used) if whole[0] == as_numbers else min(used)
+    if not listed.numbered and 0 < spare <= TITLE_LINES:
+        raise UserError(
+            f"--classes {file} has {spare} more lines than the labels need, so {classes[0]!r} could be "
+            "a title or the first class; remove the title, or number the lines, as in `0,NAME`"
+        )
+    return classes, whole[0]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
+def _look_up(labels: Mapping[str, str], classes: list[str]) -> dict[str, int]:
+    """The labels that name just one class: as they are spelt, or else in another letter case."""
+    exact: dict[str, list[int]] = {}
+    loose: dict[str, list[int]] = {}
+    for at, name in enumerate(classes):
+        exact.setdefault(name, []).append(at)
+        loose.setdefault(_folded(name), []).append(at)
+    found = {label: exact.get(label) or loose.get(_folded(label), []) for label in labels}
+    return {label: places[0] for label, places in found.items() if len(places) == 1}

@@ -1,0 +1,51 @@
+"""Worker processes that do not outlive the command that started them."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from pmoe.errors import UserError
+
+Result = TypeVar("Result")
+
+
+def end_with_parent() -> None:
+    """The worker of a killed command would live on, and hold its memory and its folder's lock."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _start() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    end_with_parent()
+
+
+def in_parallel(jobs: Sequence[Callable[[], Result]], workers: int, verb: str) -> list[Result]:
+    """In processes, because tar headers and image files are Python's work and hold the GIL."""
+    with tqdm(desc=verb, total=len(jobs), unit="part", disable=None, leave=False) as bar:
+        if workers == 1 or len(jobs) <= 1:
+            return [(job(), bar.update())[0] for job in jobs]
+        # Forked, as a fresh interpreter takes longer to import torch than most data sets take to write.
+        pool = ProcessPoolExecutor(min(workers, len(jobs)), multiprocessing.get_context("fork"), _start)
+        try:
+            return [(future.result(), bar.update())[0] for future in [pool.submit(job) for job in jobs]]
+        except BrokenProcessPool:
+            raise UserError("a worker was killed, most likely for lack of memory; lower --workers") from None
+        finally:
+            # After a fault or a signal, a worker may be in the middle of a long download.
+            for process in pool._processes.values():
+                process.terminate()
+            pool.shutdown(cancel_futures=True)
