@@ -11,11 +11,11 @@ from pmoe.errors import UserError
 
 MAX_CLASSES = 100_000
 MAX_BYTES = 16 * 2**20
-NUMBER = re.compile(r"\+?([0-9]{1,9})(?:\.0*)?")
 NUMBERED_LINE = re.compile(r"([0-9]{1,9})[:.)=]?\s+(\S.*)")
 HEADING = re.compile(r"(?i)(#.*|((class|label|category|categorie)(es|s)?|name|names|id|idx|index|[\s_:-])+)")
-TITLE_LINES = 2
-"""With up to this many names too many, the first could as well be a title or a header."""
+NAME_COLUMNS = ("name", "class_?name|label_?name|category_?name", "class|category|label")
+TITLE_LINES = 4
+"""With up to this many names too many, the first could as well be titles or a header."""
 
 
 class Listed(NamedTuple):
@@ -39,7 +39,8 @@ def read_names(file: Path) -> Listed:
         raise UserError(f"cannot read --classes {file} ({error.strerror}); check the path") from None
     if content.lstrip().startswith(("{", "[")):
         raise UserError(f"--classes {file} looks like JSON; give text with a name a line")
-    table = text.rows(content, mark := text.separator(content), file)
+    content = re.sub(r"(?m)^```.*", "", content)
+    table = _under_header(text.rows(content, mark := text.separator(content), file))
     if numbered := _numbered([(line, cells) for line, cells in table if cells], file):
         return Listed(file, numbered, True)
     if any(len(cells) > 1 for _, cells in table) and sum(bool(cells) for _, cells in table) == 1:
@@ -58,6 +59,32 @@ def read_names(file: Path) -> Listed:
     doubtful = 1 if len(blocks) == 2 and "\n" not in blocks[0] else 0
     headers = [at + 1 for at, name in enumerate(names[: TITLE_LINES + 1]) if HEADING.fullmatch(name)]
     return Listed(file, dict(enumerate(names)), False, max([doubtful, *headers]))
+
+
+def _under_header(table: list[text.Row]) -> list[text.Row]:
+    """Where a header names several columns: the rows below it, cut to their number, if any, and their name."""
+    filled = [(line, cells) for line, cells in table if cells]
+    for at, (_, header) in enumerate(filled[: TITLE_LINES + 1]):
+        body = filled[at + 1 :]
+        if len(header) < 2 or not body or any(_number(cell) is not None for cell in header):
+            continue
+        cell = [[cells[n] if n < len(cells) else "" for _, cells in body] for n in range(len(header))]
+        numbers = [n for n, own in enumerate(cell) if all(_number(each) is not None for each in own)]
+        names = [
+            n
+            for pattern in NAME_COLUMNS
+            for n, name in enumerate(header)
+            if re.fullmatch(pattern, name.lower().replace(" ", "_")) and n not in numbers
+        ]
+        if names:
+            # A column of numbers may as well count each class's images.
+            ids = [n for n in numbers if HEADING.fullmatch(header[n])] or [n for n in numbers if n == 0]
+            if not all(cell[names[0]]):
+                break
+            return [
+                (line, [cell[n][row] for n in (*ids[:1], names[0])]) for row, (line, _) in enumerate(body)
+            ]
+    return table
 
 
 def _numbered(table: list[text.Row], file: Path) -> dict[int, str]:
@@ -89,7 +116,7 @@ def _pair(cells: list[str]) -> tuple[int, str] | None:
 
 
 def _number(label: str) -> int | None:
-    return int(match[1]) if (match := NUMBER.fullmatch(label)) else None
+    return None if (number := text.whole_number(label)) is None or number < 0 else number
 
 
 def resolve(
@@ -126,7 +153,7 @@ def _by_file(
     classes, place = list(names.values()), {number: at for at, number in enumerate(names)}
     as_numbers = {label: place[number] for label, number in numbers.items() if number in place}
     as_names = _look_up(seen, classes)
-    if not any(NUMBER.fullmatch(name) for name in classes):
+    if all(_number(name) is None for name in classes):
         # No label can be read in two ways.
         readings = [as_numbers | as_names]
     else:
@@ -146,10 +173,11 @@ def _by_file(
         )
     used = set(whole[0].values())
     spare = len(classes) - 1 - max(used) if whole[0] == as_numbers else min(used)
-    if not listed.numbered and 0 < spare <= TITLE_LINES:
+    if not (listed.numbered or kind) and 0 < spare <= TITLE_LINES:
         raise UserError(
             f"--classes {file} has {spare} more lines than the labels need, so {classes[0]!r} could be "
-            "a title or the first class; remove the title, or number the lines, as in `0,NAME`"
+            "a title or the first class; remove the title, or keep every line with --labels-are "
+            + ("numbers" if whole[0] == as_numbers else "names")
         )
     return classes, whole[0]
 

@@ -126,7 +126,8 @@ def describe(
     ):
         say(f"Note: {shared:,} test images are identical to validation images.")
     lines = [
-        f"  {name}: " + ", ".join(f"{own[label]:,} {split}" for split, own in counts.items())
+        f"  {name if name.isprintable() else repr(name)}: "
+        + ", ".join(f"{own[label]:,} {split}" for split, own in counts.items())
         for label, name in enumerate(classes[:CLASSES_SHOWN])
     ]
     if len(classes) > CLASSES_SHOWN:

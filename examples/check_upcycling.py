@@ -1,6 +1,5 @@
 """Compares an upcycled ViT, before any training, with the dense model as transformers runs it.
 
-pip install transformers
 python examples/check_upcycling.py data.shards=shards/cifar10
 """
 

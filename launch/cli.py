@@ -1,6 +1,7 @@
 """The command line. Commands import what is heavy when they run, so that help and mistakes come at once."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -45,6 +46,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A class's name must not end a command on a terminal that lacks its letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = parse(sys.argv[1:] if argv is None else argv)
     # Or torch's C++ would print a stack on every rank for what ends in one message here.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import re
 import sys
+import unicodedata
 from collections import Counter
 
 from pmoe.errors import UserError
@@ -23,6 +25,14 @@ def decode(data: bytes, name: object) -> str:
     if text.encoding == "cp1252":
         print(f"Note: {name} is not UTF-8, so it is read as Windows-1252.", file=sys.stderr)
     return io.StringIO(str(text), newline=None).read()
+
+
+def whole_number(cell: str) -> int | None:
+    """Also as a spreadsheet writes one: `+1`, `1.0`, `1,0` or `1E+00`."""
+    cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+    if not re.fullmatch(r"[-+]?[0-9]{1,9}([.,]0{0,2}|\.0*|(\.[0-9]+)?[eE]\+[0-9]{1,2})?", cell):
+        return None
+    return int(value) if (value := float(cell.replace(",", "."))).is_integer() else None
 
 
 def separator(text: str) -> str | None:

@@ -43,9 +43,7 @@ def key_of(name: str) -> str:
 
 @cache
 def _number(cell: str) -> int | None:
-    if match := re.fullmatch(r"([-+]?[0-9]{1,9})([.,]0*)?", cell.replace("\N{MINUS SIGN}", "-")):
-        return int(match[1])
-    return WORDS.get(cell.lower())
+    return WORDS.get(cell.lower(), text.whole_number(cell))
 
 
 def _official(name: str) -> str | None:

@@ -92,6 +92,7 @@ VARIANTS = {
     "true and false": kaggle(
         table(lambda _, cells: [{"1": "TRUE", "-1": "FALSE"}.get(cell, cell) for cell in cells])
     ),
+    "exponents": kaggle(ATTR_CSV.replace("1,", "1.00E+00,"), PART_CSV.replace(",2", ",2E+00")),
     "all quoted": kaggle(table(lambda _, cells: [f'"{cell}"' for cell in cells], ", ")),
     "old Mac line ends": flat(ATTR.replace("\n", ""), PART.replace("\n", "")),
     "each line in one cell": kaggle("".join(f'"{line}",,\n' for line in ATTR.splitlines())),

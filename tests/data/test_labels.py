@@ -38,6 +38,10 @@ def lines(pattern, above=""):
         lines("{1}", "My animals\nLabel\n"),
         lines('{0};"{1}"', "My animals;\nid;name\n"),
         lines("{0},{1}", ",0\n"),
+        lines("{0}.0,{1},checked", "```csv\nid,name,note\n") + "```",
+        lines("7{0};{1};x", "images;Class name;note\n")
+        .replace("images;", "x;images;")
+        .replace("\n7", "\n;7"),
         "".join(reversed(lines("{0},{1}").splitlines(keepends=True))),
         ", ".join(NAMES),
     ],
@@ -58,6 +62,12 @@ def test_class_names_as_people_save_them(tmp_path, content, seen):
 )
 def test_names_that_look_like_something_else_are_kept(tmp_path, names):
     assert named(tmp_path, "\n".join(names), "012") == (names, names)
+
+
+def test_a_class_with_no_images_is_kept_when_the_user_says_that_it_is_one(tmp_path):
+    with pytest.raises(UserError, match="keep every line with --labels-are numbers"):
+        named(tmp_path, lines("{1}"), "01")
+    assert named(tmp_path, lines("{1}"), "01", "numbers") == (NAMES, NAMES[:2])
 
 
 def test_numbered_classes_are_not_merged(tmp_path):
