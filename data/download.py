@@ -2,6 +2,7 @@
 
 import hashlib
 import queue
+import re
 import sys
 import threading
 import time
@@ -36,6 +37,11 @@ def allowed(text: str) -> Address:
         address.startswith(tuple(f"{scheme}://" for scheme in SCHEMES)) and "::" not in address.split("[")[0]
     ):
         raise UserError(f"{address} cannot be read; use a path, or one of {'://, '.join(SCHEMES)}://")
+    if re.search(r"@.*/|^[^:]*:\d+/", address.login):
+        raise UserError(
+            f"it is unclear where the password before {address} ends; in it write / as %2F, and there or "
+            "in the path @ as %40"
+        )
     is_s3_key = address.scheme == "s3" and ":" in address.login and not address.query
     if address.has_credentials and not address.scheme.startswith("http") and not is_s3_key:
         raise UserError(

@@ -79,6 +79,10 @@ def image_member(members: Members, chosen: str | None, sample: str) -> tarfile.T
         if chosen
         else _fields(members, images.ENDINGS)
     )
+    if len(found) > 1 and all(f"{field.rpartition('.')[0]}.cls" in members for field in found):
+        raise UserError(
+            f"{sample} looks like {len(found)} samples, as a key ends at its first dot; rename them"
+        )
     if len(found) > 1:
         raise UserError(
             f"{sample} has the images {', '.join(found)}; choose one, as in --image-field {found[0]}"

@@ -7,6 +7,7 @@ import struct
 import warnings
 import zlib
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -29,9 +30,9 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+HASHED_SIDE = 128
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-HASH_SIZE = (64, 64)
-"""A JPEG is hashed as it is decoded for this size, so that the size stored does not change its split."""
+JPEG_SIGNATURE, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 Decoded = Image.Image | np.ndarray
 """An upright image, grey or RGB; or, if it is deeper than 8 bits, its values as `[height, width, ...]`."""
@@ -62,9 +63,14 @@ def decode(data: bytes, name: str, size: tuple[int, int] | None = None) -> Decod
         try:
             return _decode(data, size)
         except (OSError, SyntaxError, ValueError):
-            if not data.startswith(PNG_SIGNATURE):
-                raise
-            return _decode(_png_without_metadata(data), size)
+            if data.startswith(PNG_SIGNATURE):
+                return _decode(_png_without_metadata(data), size)
+            if data.startswith(JPEG_SIGNATURE):
+                # If only its end mark is missing, what follows the data makes no difference.
+                ended, padded = (_decode(data + tail + JPEG_END, size) for tail in (b"", b"U" * 64))
+                if np.array_equal(np.asarray(ended), np.asarray(padded)):
+                    return ended
+            raise
     except Image.DecompressionBombError:
         raise UserError(f"{name} is past the limit of {MAX_PIXELS:,} pixels; shrink or remove it") from None
     except Exception as error:  # Pillow's parsers raise whatever a damaged file leads them to.
@@ -79,13 +85,17 @@ def _decode(data: bytes, size: tuple[int, int] | None) -> Decoded:
         raise Image.DecompressionBombError
     if size:
         file.draft(None, (2 * max(size), 2 * max(size)))
-    deep_colour = file.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in file.tile)
-    deep_colour &= file.format in ("PNG", "TIFF") and "LA;" not in str(file.tile)
+    args: Any = file.tile[0].args if file.tile else None
+    if file.format == "PPM" and file.mode == "RGB" and file.tile[0].codec_name == "ppm" and args[-1] > 255:
+        values = np.frombuffer(data, ">u2", 3 * file.width * file.height, file.tile[0].offset)
+        return (values * (65535 / args[-1])).round().astype(np.uint16).reshape(file.height, file.width, 3)
+    deep_colour = file.format in ("PNG", "TIFF") and file.mode in ("RGB", "RGBA") and ";16" in str(args)
+    white_is_zero = getattr(file, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
     image = _upright(file)
     if deep_colour:
         return np.asarray(image).astype(np.uint16) << 8 | _low_bytes(data)
     if image.mode.startswith(("I", "F")):
-        return np.asarray(image)
+        return ~np.asarray(image) if white_is_zero and image.mode.startswith("I;16") else np.asarray(image)
     return _opaque(image)
 
 
@@ -104,6 +114,10 @@ def _low_bytes(data: bytes) -> np.ndarray:
         return mode[:-1] + ("L" if mode.endswith("B") else "B")
 
     image = Image.open(io.BytesIO(data), formats=FORMATS)
+    if image.tile[0].args == "LA;16B":
+        # Grey with alpha has no other order, but its four bytes can be read as colour.
+        image.tile = [image.tile[0]._replace(args="RGBA")]
+        return np.asarray(_upright(image))[..., [1, 1, 1, 3]]
     image.tile = [
         tile._replace(args=(swapped(args[0]), *args[1:]) if isinstance(args, tuple) else swapped(str(args)))
         for tile, args in ((tile, tile.args) for tile in image.tile)
@@ -128,7 +142,7 @@ def _opaque(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         # The colour under a transparent pixel is arbitrary. Viewers show white.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+    return image if image.mode == mode else image.convert(mode)
 
 
 def default_range(floats: bool) -> PixelRange:
@@ -147,6 +161,9 @@ def eight_bits(image: Decoded, pixel_range: PixelRange | None) -> Image.Image:
 
 def content_hash(image: Decoded) -> int:
     """Equal for files with the same pixels, whatever their names, formats and metadata."""
+    if isinstance(image, Image.Image) and min(image.size) >= 2 * HASHED_SIDE:
+        # Averaging is several times as quick as hashing.
+        image = image.reduce(min(image.size) // HASHED_SIDE)
     values = np.asarray(image)
     if values.ndim == 3 and np.array_equal(values[0, :, 0], values[0, :, 1]) and not np.diff(values).any():
         # A grey image that was saved in colour.

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ class Listed(NamedTuple):
     numbered: bool
     doubtful: int = 0
     """How many of the first look like a title or a header, though they could be classes."""
+    otherwise: "Listed | None" = None
+    """The reading in which a line such as `1 star` is a name, and not a number with a name."""
 
 
 def read_names(file: Path) -> Listed:
@@ -41,7 +44,8 @@ def read_names(file: Path) -> Listed:
         raise UserError(f"--classes {file} looks like JSON; give text with a name a line")
     content = re.sub(r"(?m)^```.*", "", content)
     table = _under_header(text.rows(content, mark := text.separator(content), file))
-    if numbered := _numbered([(line, cells) for line, cells in table if cells], file):
+    numbered = _numbered([(line, cells) for line, cells in table if cells], file)
+    if numbered and any(len(cells) > 1 for _, cells in table):
         return Listed(file, numbered, True)
     if any(len(cells) > 1 for _, cells in table) and sum(bool(cells) for _, cells in table) == 1:
         table = [(line, [cell]) for line, cells in table for cell in cells]
@@ -58,11 +62,14 @@ def read_names(file: Path) -> Listed:
     blocks = "\n".join(lines).strip("\n").split("\n\n")
     doubtful = 1 if len(blocks) == 2 and "\n" not in blocks[0] else 0
     headers = [at + 1 for at, name in enumerate(names[: TITLE_LINES + 1]) if HEADING.fullmatch(name)]
-    return Listed(file, dict(enumerate(names)), False, max([doubtful, *headers]))
+    plain = Listed(file, dict(enumerate(names)), False, max([doubtful, *headers]))
+    # `0 fingers`, `1 finger` and `2 fingers` differ only by their numbers.
+    distinct = len(set(numbered.values())) > 0.9 * len(numbered)
+    return Listed(file, numbered, True, otherwise=plain) if distinct else plain
 
 
 def _under_header(table: list[text.Row]) -> list[text.Row]:
-    """Where a header names several columns: the rows below it, cut to their number, if any, and their name."""
+    """The rows below a header of several columns, cut to their number, if they have one, and their name."""
     filled = [(line, cells) for line, cells in table if cells]
     for at, (_, header) in enumerate(filled[: TITLE_LINES + 1]):
         body = filled[at + 1 :]
@@ -108,7 +115,7 @@ def _pair(cells: list[str]) -> tuple[int, str] | None:
     if len(cells) == 1:
         return (int(match[1]), match[2]) if (match := NUMBERED_LINE.fullmatch(cells[0])) else None
     # pandas numbers the rows that it saves, before any number of their own.
-    if len(cells) == 3 and sum(_number(cell) is not None for cell in cells) > 1:
+    if len(cells) == 3 and None not in map(_number, cells[:2]):
         cells = cells[1:]
     if (number := _number(cells[0])) is not None:
         return number, ", ".join(cells[1:])
@@ -127,6 +134,10 @@ def resolve(
     Whether labels are `names` or `numbers` is decided once, for all of them, unless `kind` says.
     """
     numbers = {label: number for label in seen if (number := _number(label)) is not None}
+    if listed and listed.otherwise:
+        with suppress(UserError):
+            return _by_file(seen, numbers, listed, kind)
+        listed = listed.otherwise
     if listed:
         return _by_file(seen, numbers, listed, kind)
     if kind == "names" or not (kind or any(re.fullmatch(r"[-+.\d]*", label) for label in seen)):
@@ -148,7 +159,7 @@ def _by_file(
     file, names, folded = listed.file, listed.names, set(map(_folded, seen))
     if listed.doubtful and not any(_folded(names[at]) in folded for at in range(listed.doubtful)):
         rest = list(names.values())[listed.doubtful :]
-        if max(numbers.values(), default=0) < len(rest) or folded <= set(map(_folded, rest)):
+        if max(numbers.values(), default=-1) == len(rest) - 1 or folded <= set(map(_folded, rest)):
             names = dict(enumerate(rest))
     classes, place = list(names.values()), {number: at for at, number in enumerate(names)}
     as_numbers = {label: place[number] for label, number in numbers.items() if number in place}
@@ -173,7 +184,11 @@ def _by_file(
         )
     used = set(whole[0].values())
     spare = len(classes) - 1 - max(used) if whole[0] == as_numbers else min(used)
-    if not (listed.numbered or kind) and 0 < spare <= TITLE_LINES:
+    if (
+        not (listed.numbered or kind)
+        and spare
+        and (spare <= TITLE_LINES or (listed.doubtful and names is listed.names))
+    ):
         raise UserError(
             f"--classes {file} has {spare} more lines than the labels need, so {classes[0]!r} could be "
             "a title or the first class; remove the title, or keep every line with --labels-are "

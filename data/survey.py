@@ -14,7 +14,7 @@ from pmoe.errors import UserError
 FAULTS_SHOWN = 1000
 CLASSES_SHOWN = 40
 LEAST_SPAN = 1 / 8
-"""Of the range: an image whose values stay below this keeps under 32 levels of grey."""
+"""Of the range: images that span less than this keep under 32 levels of grey."""
 
 Say = Callable[[str], object]
 
@@ -38,21 +38,19 @@ class Findings:
         self, data: bytes, name: str, size: tuple[int, int] | None, pixel_range: PixelRange | None
     ) -> tuple[Image.Image, int]:
         """The image, and its content hash."""
-        hashed = image = images.decode(data, name, size)
+        # Whole, so that neither its format nor the size that is stored changes its hash.
+        image = images.decode(data, name)
+        content = images.content_hash(image)
         if isinstance(image, np.ndarray):
             values = image[..., :3] if image.ndim == 3 else image
             if len(values := values[np.isfinite(values)]):
                 self.extremes.append(
                     Extremes(values.min().item(), values.max().item(), image.dtype.kind == "f")
                 )
-        elif data.startswith(b"\xff\xd8") and size != images.HASH_SIZE and _may_shrink(image, size):
-            hashed = images.decode(data, name, images.HASH_SIZE)
-        return images.eight_bits(image, pixel_range), images.content_hash(hashed)
-
-
-def _may_shrink(image: Image.Image, size: tuple[int, int] | None) -> bool:
-    """Whether a JPEG is decoded smaller for `size` or for its hash. Each needs twice its side to be left."""
-    return min(image.size) >= min(4 * images.HASH_SIZE[0], 2 * max(size or image.size))
+        elif size and data.startswith(images.JPEG_SIGNATURE) and min(image.size) >= 4 * max(size):
+            # As training and `predict` decode it.
+            image = images.decode(data, name, size)
+        return images.eight_bits(image, pixel_range), content
 
 
 class Surveyed(Protocol):
@@ -88,10 +86,12 @@ def survey(
     if given or not extremes:
         return results, given
     low, high = pixel_range = _range_of(extremes)
-    if (usual := float(np.median([each.high for each in extremes]))) - low < LEAST_SPAN * (high - low):
+    usual_low = np.quantile([each.low for each in extremes], 0.25, method="nearest")
+    usual_high = np.quantile([each.high for each in extremes], 0.75, method="nearest")
+    if 0 < usual_high - usual_low < LEAST_SPAN * (high - low):
         raise UserError(
-            f"the deep images reach {max(each.high for each in extremes):g}, but half of them stay under "
-            f"{usual + 1:g} and would be all but black; give --range {low:g} {usual:g} to show those, "
+            f"on a scale from {low:g} to {high:g}, most deep images would keep under 32 levels of grey; "
+            f"give --range {usual_low:g} {usual_high:g} to show those, "
             f"or --range {low:g} {high:g} to clip nothing"
         )
     if all(pixel_range == images.default_range(each.floats) for each in extremes):

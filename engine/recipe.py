@@ -168,7 +168,12 @@ def recipe_keys(name: str, folder: Path = Path(), inside: tuple[Path, ...] = ())
     base = tree.pop("base", None)
     under = recipe_keys(str(base), path.parent, (*inside, path.resolve())) if base else {}
     keys = merge(under, {"run.dir": f"runs/{path.stem}"}, flatten(tree))
-    if path.name == run_files.RECIPE and run_files.RUN.holds(run := path.parent):
+    resolved = (run := path.parent) / run_files.RECIPE
+    if (
+        resolved.is_file()
+        and run_files.RUN.holds(run)
+        and keys["run.dir"] == flatten(read_yaml(resolved)).get("run.dir")
+    ):
         # The run may be a copy, or have been started elsewhere.
         keys["run.dir"] = str(run)
         if isinstance(shards := keys.get("data.shards"), str):

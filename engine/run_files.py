@@ -33,6 +33,6 @@ def working_directory(run: Path) -> str:
 def locate(shards: str, started_in: str) -> str:
     """A stored `data.shards`, which may be relative to another working directory than this one."""
     there = Path(started_in, shards)
-    if shards == "digits" or Address(shards).scheme or Path(started_in) == Path.cwd() or not there.exists():
+    if shards == "digits" or Address(shards).scheme or Path(shards).exists() or not there.exists():
         return shards
     return str(there)

@@ -1,6 +1,7 @@
 """How fast the steps since the last report went, and a trace of one step on request."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,6 +37,8 @@ class Speedometer:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.config = trainer, trainer.config
         self.steps, self.seconds, self.waited = 0, 0.0, 0.0
+        self.waits: deque[float] = deque()
+        """For the batches that have been fetched ahead. Each counts in its own step."""
         peak = _peak_tflops(trainer)
         self.peak_images_per_s = peak and peak * 1e12 * trainer.world.size / flops_per_image(
             self.config, trainer.info
@@ -45,8 +48,7 @@ class Speedometer:
         start = time.perf_counter()
         with record_function("pmoe.data"):
             batch = next(batches)
-        self.waited += (waited := time.perf_counter() - start)
-        self.seconds += waited
+        self.waits.append(time.perf_counter() - start)
         return batch
 
     def step(self, batch: Batch, report: bool) -> Metrics:
@@ -61,7 +63,8 @@ class Speedometer:
     def _step(self, batch: Batch, report: bool) -> Metrics:
         start = time.perf_counter()
         metrics = self.trainer.step(batch, report)
-        self.seconds += time.perf_counter() - start
+        self.waited += (waited := self.waits.popleft())
+        self.seconds += waited + time.perf_counter() - start
         self.steps += 1
         if report:
             metrics["perf/images_per_s"] = self.config.train.batch_size * self.steps / self.seconds

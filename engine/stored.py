@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pmoe.data.config import DataConfig
+from pmoe.data.config import DERIVED_TASKS, DataConfig
 from pmoe.data.dataset import Dataset, fingerprint_of, open_dataset
 from pmoe.data.tasks import without
 from pmoe.engine import resume
@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 
 DISTRACTORS = ("data.intensity", "data.pattern_clusters", "data.pattern_spread", "data.distractor_overlap")
 FOR_EVALUATION = (
-    *("data.shards", "data.test_samples", "moe.eval_capacity_factor", "train.batch_size", "train.accumulate"),
-    *DISTRACTORS,
+    "data.shards",
+    "data.test_samples",
+    "moe.eval_capacity_factor",
+    "train.batch_size",
+    "train.accumulate",
 )
 
 
@@ -120,7 +123,8 @@ def open_run(
     shards = locate(stored["data.shards"], saved.manifest.working_directory)
     own = make_config(stored, {"data.shards": shards, "parallel.expert_ranks": None})
     config = make_config(keys_of(own), overrides or {})
-    if changed := resume.changes(own, config, (*resume.FREE, *FOR_EVALUATION)):
+    free = (*resume.FREE, *FOR_EVALUATION, *(DISTRACTORS if own.data.task in DERIVED_TASKS else ()))
+    if changed := resume.changes(own, config, free):
         raise UserError(
             f"{path} cannot be used with {resume.listing(changed)}, as the result would not be that run's; "
             f"drop that. Evaluation takes {', '.join(FOR_EVALUATION[:4])} and the parallel keys"

@@ -15,6 +15,9 @@ from pmoe.launch.options import add_stored_options, count, local_path
 if TYPE_CHECKING:
     from pmoe.studies.trained import Trained
 
+RESULTS = {"report": "report.html", "hessian": "hessian.json"}
+SIGNATURES = {"report.html": b": pmoe</title>", "hessian.json": b'"trace_error"'}
+
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
     positive = count()
@@ -56,14 +59,23 @@ def _opened(args: argparse.Namespace, command: str) -> Iterator[tuple["Trained",
     from pmoe.engine.world import join
     from pmoe.studies.trained import Trained
 
+    def is_ours(file: Path) -> bool:
+        return file.is_file() and SIGNATURES[file.name] in file.read_bytes()
+
     def is_for_analyses(folder: Path) -> bool:
-        marked = any((folder / f".pmoe-{other}").exists() for other in ("report", "hessian"))
-        return folder.samefile(args.folder) or marked
+        marked = any((folder / f".pmoe-{other}").exists() for other in RESULTS)
+        names = {path.name for path in folder.glob("[!.]*")}
+        made = names <= {*SIGNATURES, "hessian.png", "tb"} and any(
+            is_ours(folder / name) for name in SIGNATURES
+        )
+        return folder.samefile(args.folder) or marked or made
 
     # Another run's folder is no place for these, whatever has been written there before.
     out = args.out or args.folder
     if RUN.holds(out) and out.resolve() != args.folder.resolve():
         raise UserError(f"--out {out} holds another run; choose a new or empty folder")
+    if not is_ours(out / RESULTS[command]):
+        folders.refuse_to_replace(out, [RESULTS[command]])
     stored = open_run(
         args.folder, args.best, args.trust_code, {"data.shards": args.shards} if args.shards else {}
     )

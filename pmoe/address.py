@@ -7,7 +7,9 @@ from urllib.parse import quote
 # Also as `Path` leaves a URL, with one slash. A lone letter before the colon is a Windows drive.
 SCHEME = r"[A-Za-z][\w+]+:/+"
 # Keys are pasted with their slashes, which urlsplit would take for the path. A port is no password.
-PASSWORD = r"[^/:?\[]*:(?!\d+[/?])[^@]*"
+PASSWORD = r"[^/:?\[]*:(?!\d+[/?])[^@]*(?:@[^?]*)?"
+# Unless what follows it is no path, but the rest of a password, and then a host.
+DIGITS_FIRST = r"(?!localhost:)[^/:?.\[]+:\d+/[^?]*(?=@[\w.:-]+/)"
 
 
 class Address(str):
@@ -26,8 +28,8 @@ class Address(str):
             return super().__new__(cls, text)
         rest = text[scheme.end() :]
         # Azure's `container@account` is part of the address.
-        user = "" if scheme[0].lower().startswith(("az", "abfs")) else r"[^/?]*|"
-        login = re.match(rf"({user}{PASSWORD}(?:@[^/?]*)?)@", rest)
+        user = "" if scheme[0].lower().startswith(("az", "abfs")) else r"|[^/?]*"
+        login = re.match(rf"({PASSWORD}|{DIGITS_FIRST}{user})@", rest)
         rest = rest[login.end() if login else 0 :]
         place, _, query = (rest.partition("#")[0] if scheme[0][0] in "hH" else rest).partition("?")
         address = super().__new__(cls, scheme[0].lower() + place)

@@ -138,7 +138,9 @@ def staged(folder: Path, kind: Output, last: str, replace: bool = False) -> Iter
 
 def refuse_to_replace(folder: Path, names: list[str]) -> None:
     if taken := next((name for name in names if os.path.lexists(folder / name)), None):
-        raise UserError(f"--out {folder} already holds {taken}, which would be lost; choose another folder")
+        raise UserError(
+            f"--out {folder} already holds {taken}, which would be lost; move it, or choose another folder"
+        )
 
 
 def write(path: Path, content: str | bytes) -> None:

@@ -1,11 +1,13 @@
 """A folder for each class, either directly or under folders that name the splits."""
 
 import fnmatch
+import glob
 import re
 import shlex
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from collections.abc import Set as AbstractSet
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from pmoe.data.sources.source import Source, numbered, split_named
 from pmoe.errors import UserError
 
 ALL_LEVELS = 0
+FILLERS = re.compile("set|data|images?|imgs?|seg|split")
 LABEL_FILES = (".txt", ".csv", ".tsv", ".json", ".xml", ".xlsx", ".mat")
 
 
@@ -65,9 +68,10 @@ def read(path: Path, scratch: Path, level: int | None = None, exclude: Sequence[
 
 
 def _without(files: list[File], exclude: Sequence[str]) -> list[File]:
-    """A pattern is the path of a file or folder, or the end of one."""
+    """A pattern is the path of a file or folder, or the end of one. After `./` it is the whole path."""
     for pattern in exclude:
-        tail = f"*/{pattern.strip('/')}/*"
+        start = pattern.removeprefix(".") if pattern.startswith("./") else f"*/{pattern.lstrip('/')}"
+        tail = f"{start.rstrip('/')}/*"
         kept = [file for file in files if not fnmatch.fnmatchcase(f"/{file.name}/", tail)]
         if len(kept) == len(files):
             raise UserError(f"--exclude {pattern} matches nothing in the source; check its spelling")
@@ -75,10 +79,13 @@ def _without(files: list[File], exclude: Sequence[str]) -> list[File]:
     return files
 
 
-def _unwrapped(placed: list[Placed], classes: set[str] | None = None) -> list[Placed]:
+def _unwrapped(placed: list[Placed], classes: AbstractSet[str] = frozenset()) -> list[Placed]:
     """Without outer folders that hold everything, as an archive's does, or `seg_train/seg_train`."""
     while len(tops := {each.folders[:1] for each in placed}) == 1:
-        if any(len(each.folders) < 2 for each in placed) or tops.pop()[0] in (classes or ()):
+        if any(len(each.folders) < 2 for each in placed):
+            break
+        # A split may have just one of the training `classes`, with folders inside it.
+        if tops.pop()[0] in classes and not all(each.folders[1] in classes for each in placed):
             break
         placed = [Placed(each.file, each.folders[1:]) for each in placed]
     return placed
@@ -107,7 +114,7 @@ def _split_folders(placed: list[Placed], depth: int) -> dict[str, str]:
         return {}
     # Classes may be called `bullet_train` and `test_tube`. They stand beside others, and hold images.
     nested = any(len(each.folders) > depth + 1 and each.folders[depth] in splits for each in placed)
-    plain = all(re.fullmatch("[A-Za-z]+", name) for name in splits)
+    plain = all(len(re.findall("[a-z]+", FILLERS.sub(" ", name.lower()))) == 1 for name in splits)
     if len(splits) < len(names) and not (plain or (nested and 2 * len(splits) >= len(names))):
         return {}
     for split, count in Counter(splits.values()).items():
@@ -115,7 +122,7 @@ def _split_folders(placed: list[Placed], depth: int) -> dict[str, str]:
             same = [name for name in splits if splits[name] == split]
             raise UserError(
                 f"{' and '.join(same)} could each be the {split} split; merge them, "
-                f"or leave one out with --exclude {shlex.join(same[1:])}"
+                f"or leave one out with --exclude {shlex.join(map(glob.escape, same[1:]))}"
             )
     return splits
 
@@ -171,7 +178,8 @@ def _no_label(strays: list[File], files: list[File], others: list[File], any_cla
         text += "Move them"
     text += " into a folder for each class"
     if any_class and len(places) <= 20:
-        text += f", or leave them out with --exclude {shlex.join(map(str, places))}"
+        patterns = [f"./{glob.escape(str(place))}" for place in places]
+        text += f", or leave them out with --exclude {shlex.join(patterns)}"
     return text
 
 

@@ -1,5 +1,6 @@
 """The splits that pmoe makes itself."""
 
+import io
 import shutil
 from pathlib import Path
 
@@ -81,6 +82,15 @@ def test_copies_of_a_photo_stay_on_one_side_whatever_their_format(tmp_path):
         data = dataset(tmp_path / shards, validation=12)
         images = [{image.numpy().tobytes() for image in whole(data, split).images} for split in data.counts]
         assert data.counts["validation"] == 12 and sum(map(len, images)) == len(set.union(*images))
+
+
+def test_a_large_jpeg_stays_with_its_png(tmp_path):
+    files = {}
+    for n in range(20):
+        files[f"{'ab'[n % 2]}/{n}.jpg"] = jpeg = encoded(noise(260, 260, 3, seed=n), "JPEG")
+        files[f"{'ab'[n % 2]}/{n}.png"] = encoded(Image.open(io.BytesIO(jpeg)), compress_level=0)
+    splits = splits_of(tmp_path, files, test=0.5)
+    assert all(split == splits[file.replace("jpg", "png")] for file, split in splits.items())
 
 
 def test_images_that_the_user_s_own_splits_share_are_counted(tmp_path):

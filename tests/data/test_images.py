@@ -30,10 +30,15 @@ def chunk(kind, content, crc=None):
     )
 
 
-def colour_png(values):
-    """Of 16 bits, which Pillow cannot write."""
-    header = struct.pack(">2I5B", *values.shape[::-1], 16, 2, 0, 0, 0)
-    rows = b"".join(b"\0" + np.repeat(row, 3).astype(">u2").tobytes() for row in values)
+def colour_ppm(values):
+    return b"P6 16 16 65535\n" + np.repeat(values, 3).astype(">u2").tobytes()
+
+
+def colour_png(values, alpha=False):
+    """Of 16 bits, which Pillow cannot write: RGB, or grey with alpha."""
+    header = struct.pack(">2I5B", *values.shape[::-1], 16, 4 if alpha else 2, 0, 0, 0)
+    planes = np.dstack([values, np.full_like(values, 65535)] if alpha else [values] * 3)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in planes)
     return (
         images.PNG_SIGNATURE
         + chunk(b"IHDR", header)
@@ -67,16 +72,12 @@ def deep_set(folder, write, scale, offset=0):
         (tiff(np.float32), 1 / 255, 0),
         (tiff(np.float32), 1, 0),
         (colour_png, 16, 0),
+        (lambda values: colour_png(values, alpha=True), 16, 0),
+        (colour_ppm, 16, 0),
     ],
     ids=[
-        "12 bits",
-        "10 bits",
-        "16 bits",
-        "20 bits",
-        "signed",
-        "floats to 1",
-        "floats to 255",
-        "12-bit colour",
+        *("12 bits", "10 bits", "16 bits", "20 bits", "signed", "floats to 1", "floats to 255"),
+        *("12-bit colour", "12-bit grey and alpha", "12-bit PPM"),
     ],
 )
 def test_deep_images_keep_their_range_by_one_scale_that_predict_uses_too(tmp_path, write, scale, offset):
@@ -97,10 +98,15 @@ def test_deep_images_keep_their_range_by_one_scale_that_predict_uses_too(tmp_pat
         assert torch.equal(load_image(source / "train/dim/0.tif", data.info)[0], dim)
 
 
-def test_one_hot_pixel_does_not_blacken_the_rest(tmp_path):
-    source = deep_set(tmp_path / "in", tiff(np.uint16), 16)
-    write_files(source, {"train/dim/hot.tif": tiff(np.uint16)(np.where(RAMP, 0, 65535))})
-    with pytest.raises(UserError, match="all but black") as caught:
+@pytest.mark.parametrize(
+    ("kind", "scale", "offset", "outlier"),
+    [(np.uint16, 16, 0, 65535), (np.float32, 1 / 255, 0, -9999), (np.uint16, 8, 32768, 32768)],
+    ids=["a hot pixel", "a mark for no data", "an offset"],
+)
+def test_a_range_that_would_flatten_most_images_is_refused(tmp_path, kind, scale, offset, outlier):
+    source = deep_set(tmp_path / "in", tiff(kind), scale, offset)
+    write_files(source, {"train/dim/odd.tif": tiff(kind)(np.where(RAMP, offset, outlier))})
+    with pytest.raises(UserError, match="under 32 levels") as caught:
         prepare("folder", tmp_path / "out", source, size=16)
     given = tuple(map(float, re.search(r"--range (\S+) (\S+)", str(caught.value)).groups()))
     prepare("folder", tmp_path / "out", source, size=16, pixel_range=given)
@@ -155,6 +161,18 @@ def test_a_png_s_metadata_never_costs_it(tmp_path, extra):
     assert np.array_equal(shown(files["a/odd.png"]), RGB)
     prepare("folder", tmp_path / "out", write_files(tmp_path / "in", files), size=8)
     assert sum(map(len, files_by_split(tmp_path / "out").values())) == 7
+
+
+def test_a_jpeg_may_lack_its_end_mark_but_no_pixel():
+    data = encoded(noise(64, 64, 3), "JPEG")
+    assert np.array_equal(shown(data[:-2]), shown(data))
+    with pytest.raises(UserError, match="truncated"):
+        shown(data[:-200])
+
+
+def test_white_may_be_zero_in_a_deep_tiff():
+    data = encoded(RAMP.astype(np.uint16) * 257, "TIFF", tiffinfo={262: 0})
+    assert np.array_equal(images.pixels(data, "it", (1, 16, 16), None)[0], 255 - RAMP)
 
 
 DAMAGED = {"a/x.png": b"", "a/y.jpg": encoded(noise(64, 64, 3), "JPEG")[:900], "b/z.png": b"<html>"}

@@ -38,6 +38,7 @@ def lines(pattern, above=""):
         lines("{1}", "My animals\nLabel\n"),
         lines('{0};"{1}"', "My animals;\nid;name\n"),
         lines("{0},{1}", ",0\n"),
+        lines("{0},{1},1{0}", "id,name,count\n"),
         lines("{0}.0,{1},checked", "```csv\nid,name,note\n") + "```",
         lines("7{0};{1};x", "images;Class name;note\n")
         .replace("images;", "x;images;")
@@ -56,6 +57,8 @@ def test_class_names_as_people_save_them(tmp_path, content, seen):
         ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"],
         ["20 mph", "30 mph", "50 mph"],
         ["crane", "hen", "crane"],
+        ["1 star", "2 medals", "3 cups"],
+        ["0 fingers", "1 finger", "2 fingers"],
         ["label", "logo", "name"],
         ['12" record', "tape", "CD"],
     ],
@@ -90,6 +93,7 @@ def test_labels_that_could_be_names_or_numbers_are_refused_with_both_readings(tm
         (lines("{1}", "Animals\n"), NAMES, "'Animals' could be a title or the first class"),
         (lines("{1}"), "123", "the label '3', which is neither a number from 0 to 2"),
         ("crane\nhen\ncrane", ["hen", "crane"], "nor one name"),
+        ("name\nphone\nemail\nfax", "01", "'name' could be a title or the first class"),
         ("0,cat\n0,dog\n", "0", "one number to two names"),
         ('["cat", "dog"]', "01", "looks like JSON"),
         ("", "01", "names 0 classes"),
@@ -140,6 +144,11 @@ def indexed(tmp_path, fields, **options):
 )
 def test_named_fields_are_read(tmp_path, fields):
     assert indexed(tmp_path, fields) == list("012")
+
+
+def test_keys_with_dots_are_not_taken_for_fields(tmp_path):
+    with pytest.raises(UserError, match="a key ends at its first dot"):
+        indexed(tmp_path, {"0.png": "", "0.cls": "0", "1.png": "", "1.cls": "1"})
 
 
 def test_labels_that_are_names_need_no_list(tmp_path):

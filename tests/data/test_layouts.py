@@ -99,6 +99,14 @@ def test_a_folder_with_no_labels_is_refused_with_the_option_that_leaves_it_out(t
     }
 
 
+def test_the_option_that_is_named_leaves_out_nothing_else(tmp_path):
+    write_files(tmp_path, {"0.png": b"", "misc [2019]/1.png": b""})
+    with pytest.raises(UserError, match="has no label") as caught:
+        classes(tmp_path, "train/cat train/other test/cat other")
+    kept = read(tmp_path, exclude=excluded(caught))
+    assert {*kept["train"], *kept["test"]} == photos(["train/cat", "train/other", "test/cat"]).keys()
+
+
 def test_tiny_imagenet_s_label_file_is_named(tmp_path):
     folders = "t/train/n01/images t/train/n02/images t/val/images t/test/images"
     write_files(tmp_path, {"t/val/val_annotations.txt": "0.png\tn01", "t/train/n01/n01_boxes.txt": ""})
@@ -123,6 +131,8 @@ def test_nested_classes_are_refused_with_each_reading(tmp_path):
         ("monday/cat monday/dog tuesday/cat tuesday/dog", "--class-level 2 for 2 classes"),
         ("val/cat val/dog test/cat test/dog", "--class-level"),
         ("training_set test_set", "has no label"),
+        ("train2017 val2017 test2017 unlabeled2017", "has no label"),
+        ("train_images test_images sample_images", "has no label"),
         ("train/cat train/dog train_extra/cat test/cat", "--exclude train_extra"),
         ("train/cat train/dog test/Cat", "no folder of a class that has training images"),
     ],

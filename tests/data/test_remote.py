@@ -225,6 +225,14 @@ def test_credentials_that_would_not_be_sent_are_refused(url):
     assert "hush" not in str(caught.value)
 
 
+@pytest.mark.parametrize("login", ["me@corp.com:a/hush", "me:12/hush", "me:p@ss/hush"])
+def test_a_password_that_could_end_in_two_places_is_refused(login):
+    url = f"https://{login}@host/a"
+    assert Address(url) == "https://host/a"
+    with pytest.raises(UserError, match="write / as %2F"):
+        download.allowed(url)
+
+
 def read_as(user, url, cache):
     os.setuid(user)
     dataset(url, cache_dir=cache).splits["train"].read(np.arange(100))

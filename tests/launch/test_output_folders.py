@@ -55,7 +55,7 @@ def everything(folder):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_someone_else_s_folder_is_left_as_it_is(here, tmp_path, command):
     before = everything(write_files(tmp_path, dict.fromkeys(THEIRS, "mine")))
-    assert "already holds files" in refused(*words(command, here, tmp_path))
+    assert "already holds" in refused(*words(command, here, tmp_path))
     assert everything(tmp_path) == before
 
 
@@ -81,6 +81,22 @@ def test_index_writes_beside_its_shards_but_replaces_nothing(here, tmp_path):
     with pytest.raises(UserError, match=r"already holds train-000000\.index"):
         index({"train": [shard]}, tmp_path)
     assert everything(tmp_path) == before
+
+
+def test_a_user_s_file_among_ours_is_not_replaced(here, tmp_path):
+    run = shutil.copytree(here / "run", tmp_path / "run")
+    succeeded("export", run, "--out", tmp_path / "export")
+    before = everything(write_files(tmp_path, {"run/report.html": "mine", "export/model.onnx": "mine"}))
+    assert "model.onnx, which would be lost" in refused("export", run, "--out", tmp_path / "export")
+    assert "report.html, which would be lost" in refused("report", run)
+    assert everything(tmp_path) == before
+
+
+def test_a_report_with_no_marker_is_written_again(here, tmp_path):
+    for _ in range(2):
+        succeeded("report", here / "run", "--out", tmp_path, "--images", 2)
+        (tmp_path / ".pmoe-report").unlink(missing_ok=True)
+    assert len(list(tmp_path.glob("tb/*"))) == 2
 
 
 def test_a_refusal_leaves_no_new_folder(tmp_path):

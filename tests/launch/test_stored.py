@@ -94,9 +94,10 @@ def test_overrides_made_for_evaluation_are_taken(project):
 def test_a_copy_of_a_run_goes_on_from_any_folder_and_leaves_the_original(project, tmp_path):
     before = contents(project)
     copy = shutil.copytree(project / "runs/a", tmp_path / "b")
-    for folder, steps in ((project, 6), (tmp_path, 8)):
+    shutil.copy(copy / "config.yaml", copy / "longer.yaml")
+    for folder, name, steps in ((project, "longer.yaml", 6), (tmp_path, "config.yaml", 8)):
         keys = "train.stop_at=null", f"train.steps={steps}"
-        succeeded("train", copy / "config.yaml", *keys, ranks=[in_folder(folder)])
+        succeeded("train", copy / name, *keys, ranks=[in_folder(folder)])
     assert saved_steps(copy) == [2, 6, 8]
     assert contents(project) == before
     succeeded("eval", checkpoint.folder_of(copy, 6), ranks=[in_folder(copy)])
