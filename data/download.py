@@ -91,7 +91,8 @@ def _blocks(url: Address) -> Generator[bytes, None, None]:
         auth: Any = (user.encode(), password.encode()) if url.login else None
         with requests.get(url, url.query, auth=auth, stream=True, timeout=2 * TIMEOUT_S) as response:
             response.raise_for_status()
-            yield from response.iter_content(BLOCK_BYTES)
+            # Some servers call a .gz file's own compression its encoding, but its checksum is of the file.
+            yield from response.raw.stream(BLOCK_BYTES, decode_content=not url.endswith(".gz"))
     else:
         import fsspec
 

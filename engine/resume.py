@@ -58,12 +58,16 @@ def settle(config: Config, began: Config) -> Config:
     return make_config(ours | {key: theirs[key] for key in settled if ours[key] is None})
 
 
+def is_among(key: str, keys_and_sections: tuple[str, ...]) -> bool:
+    return key in keys_and_sections or f"{key.partition('.')[0]}." in keys_and_sections
+
+
 def changes(before: Config, after: Config, free: tuple[str, ...], step: int = 0) -> list[Amendment]:
     old, new = keys_of(before), keys_of(after)
     return [
         Amendment(step=step, key=key, before=old.get(key), after=new.get(key))
         for key in old | new
-        if old.get(key) != new.get(key) and not (key in free or f"{key.partition('.')[0]}." in free)
+        if old.get(key) != new.get(key) and not is_among(key, free)
     ]
 
 

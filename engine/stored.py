@@ -122,12 +122,18 @@ def open_run(
     stored = saved.manifest.config
     shards = locate(stored["data.shards"], saved.manifest.working_directory)
     own = make_config(stored, {"data.shards": shards, "parallel.expert_ranks": None})
-    config = make_config(keys_of(own), overrides or {})
+    keys, overrides = keys_of(own), overrides or {}
     free = (*resume.FREE, *FOR_EVALUATION, *(DISTRACTORS if own.data.task in DERIVED_TASKS else ()))
-    if changed := resume.changes(own, config, free):
+    if changed := [
+        f"{key}={value} (it was {keys.get(key)})"
+        for key, value in overrides.items()
+        if (key in keys or key.startswith("model.options.")) and value != keys.get(key)
+        if not resume.is_among(key, free)
+    ]:
         raise UserError(
-            f"{path} cannot be used with {resume.listing(changed)}, as the result would not be that run's; "
+            f"{path} cannot be used with {', '.join(changed)}, as the result would not be that run's; "
             f"drop that. Evaluation takes {', '.join(FOR_EVALUATION[:4])} and the parallel keys"
         )
+    config = make_config(keys, overrides)
     refuse_code(path, config.model, trust_code)
     return StoredRun(path, saved, config, own.data)

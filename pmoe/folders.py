@@ -145,7 +145,7 @@ def refuse_to_replace(folder: Path, names: list[str]) -> None:
 
 def write(path: Path, content: str | bytes) -> None:
     """Replaces the file at once, so that neither a reader nor a kill ever finds half of it."""
-    partial = path.with_name(f"{STAGING}-{os.getpid()}")
+    partial = path.with_name(f"{STAGING}-{path.name}")
     try:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
         partial.replace(path)

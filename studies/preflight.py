@@ -1,18 +1,22 @@
 """What a sweep checks before its first run: that each can run, and that the stored ones are its own."""
 
+import json
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 
+from pmoe import folders
 from pmoe.data.config import DataConfig
 from pmoe.data.dataset import open_dataset
 from pmoe.engine import resume, run_files
-from pmoe.engine.checkpoint import Checkpoint, Damaged
+from pmoe.engine.checkpoint import Checkpoint, Damaged, find, sha256
 from pmoe.engine.recipe import flatten, make_config, read_yaml
 from pmoe.engine.schedule import Schedule
 from pmoe.errors import UserError
 from pmoe.studies.result import Result
 from pmoe.studies.study import Point, Study
 
+SOURCES = ".train-init.json"
 FREE = tuple(key for key in resume.FREE if key not in ("data.shards", "eval."))
 """Stricter than a run's own resume: the evaluations are in the tables, and the address may be."""
 
@@ -49,6 +53,25 @@ def check_study(study: Study, results: Sequence[Result | None]) -> None:
                 f"{point.folder} was run on other data than is now at data.shards={data.shards}; "
                 "put that data back, or use another --out"
             )
+    _refuse_other_weights(study, any(stored))
+
+
+def _refuse_other_weights(study: Study, has_runs: bool) -> None:
+    """Keeps the checksums of each `train.init` that is on disk, as more seeds must start from the same."""
+    file, now = study.out / SOURCES, {}
+    for name in {point.config.train.init for point in study.points if point.config.train.init}:
+        if run_files.listed(path := Path(name).expanduser()):
+            path = find(path).path
+        if files := [path] if path.is_file() else sorted(path.glob("*.safetensors")):
+            now[name] = list(map(sha256, files))
+    before = json.loads(file.read_bytes()) if has_runs and file.exists() else {}
+    for name in (name for name in now if before.get(name, now[name]) != now[name]):
+        raise UserError(
+            f"the runs in {study.out} began from other weights than are now at train.init={name}; "
+            "put those back, or use another --out"
+        )
+    if now:
+        folders.write(file, json.dumps(before | now))
 
 
 def _stored_fingerprint(point: Point, result: Result | None) -> str:

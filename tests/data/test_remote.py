@@ -1,5 +1,7 @@
 import base64
 import email.utils
+import errno
+import fcntl
 import json
 import multiprocessing
 import os
@@ -254,3 +256,11 @@ def test_two_users_share_a_cache_folder_and_not_its_files(server, remote):
         Path(cache, "pmoe-cache-60001").rename(Path(cache, "pmoe-cache-0"))
         with pytest.raises(UserError, match="belongs to another user"):
             whole(remote(cache_dir=cache))
+
+
+def test_the_cache_works_on_a_file_system_with_no_flock(server, remote, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert np.array_equal(whole(remote()).images, server.images)

@@ -9,6 +9,7 @@ import pmoe
 from pmoe.data.prepare import prepare
 from pmoe.engine import checkpoint
 from pmoe.engine.export import export
+from pmoe.engine.recipe import parse_overrides
 from pmoe.engine.stored import open_run
 from pmoe.errors import UserError
 from tests.data.samples import dataset, encoded, files_by_split, noise, photos, write_files
@@ -60,6 +61,8 @@ def test_other_data_is_named_and_loses_the_images_that_were_trained_on(project):
 def test_other_data_of_another_size_is_refused_with_the_size_that_works(project):
     prepared(project, "large", size=48)
     assert "prepare it with --size 32" in refused("eval", project / "runs/a", f"data.shards={project}/large")
+    prepared(project, "large", size=32, encoding="jpg")
+    succeeded("eval", project / "runs/a", f"data.shards={project}/large")
 
 
 @pytest.mark.parametrize(
@@ -70,8 +73,7 @@ def test_other_data_of_another_size_is_refused_with_the_size_that_works(project)
     ],
 )
 def test_an_override_that_would_change_the_model_or_its_splits_is_refused_by_name(project, override):
-    key, _, value = override.partition("=")
-    overrides = {key: value} | ({"data.pad_to": None} if key in ("data.resize", "data.task") else {})
+    overrides = parse_overrides([override])
     with pytest.raises(UserError, match=f"cannot be used with .*{override} "):
         open_run(project / "runs/a", overrides=overrides)
 

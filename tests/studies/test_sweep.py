@@ -213,3 +213,14 @@ def test_a_grid_of_addresses_is_read_with_its_secrets_and_keeps_none(tmp_path, s
     text = sweep(load_study(str(study), out := tmp_path / "out", [f"data.cache_dir={out}/cache"]), 1)
     assert [row["data.shards"] for row in table(out)] == [f"{server.url}/a", f"{server.url}/{'b' * 200}"]
     assert "hush" not in f"{text}{capfd.readouterr()}{contents(out)}"
+
+
+def test_more_seeds_do_not_start_from_other_weights(tmp_path):
+    first = ["tiny-vit", "data.test_samples=20", f"run.dir={tmp_path}/first"]
+    study = tmp_path / "study.yaml"
+    study.write_text(f"base: tiny-vit\ntrain: {{steps: 1, init: {tmp_path}/first}}\nstudy: {{samples: 40}}")
+    run_ranks(1, train_all, [[*first, "train.steps=1"]])
+    assert run(str(study), tmp_path / "out") == run(str(study), tmp_path / "out")
+    run_ranks(1, train_all, [[*first, "train.steps=2"]])
+    with pytest.raises(UserError, match="began from other weights"):
+        run(str(study), tmp_path / "out", "study.seeds=2")
