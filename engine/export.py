@@ -38,8 +38,6 @@ class Description(BaseModel):
     data: DataInfo
     sha256: str = ""
     """Of the weights' file."""
-    onnx: bool = True
-    """Whether a `model.onnx` beside it is the export's own. Those of 0.1.0 do not say."""
 
 
 def read_json(path: Path) -> dict:
@@ -113,11 +111,9 @@ def export(source: Path, out: Path, best: bool = False, onnx: bool = False, trus
         raise UserError("--onnx needs more packages; run pip install onnx onnxscript")
     # A failure leaves an earlier export as it was.
     with folders.staged(out, EXPORT, last=CONFIG, replace=True) as partial:
-        if is_export(out) and read_json(out / CONFIG).get("onnx") is False:
-            folders.refuse_to_replace(out, [ONNX])
         network, description = open_network(source, best, trust_code)
         try:
-            _write(network, description.model_copy(update={"onnx": onnx}), partial)
+            _write(network, description, partial)
         except SafetensorError as error:
             raise OSError(str(error)) from error
         if onnx:

@@ -86,8 +86,8 @@ def test_index_writes_beside_its_shards_but_replaces_nothing(here, tmp_path):
 def test_a_user_s_file_among_ours_is_not_replaced(here, tmp_path):
     run = shutil.copytree(here / "run", tmp_path / "run")
     succeeded("export", run, "--out", tmp_path / "export")
-    before = everything(write_files(tmp_path, {"run/report.html": "mine", "export/model.onnx": "mine"}))
-    assert "model.onnx, which would be lost" in refused("export", run, "--out", tmp_path / "export")
+    before = everything(write_files(tmp_path, {"run/report.html": "mine", "export/README.md": "mine"}))
+    succeeded("export", run, "--out", tmp_path / "export")
     assert "report.html, which would be lost" in refused("report", run)
     assert everything(tmp_path) == before
 
