@@ -42,7 +42,9 @@ def synthetic(folder: Path, side: int, raw: bool) -> Path:
     samples = numbered("train", images.numpy(), np.arange(IMAGES) % 10)
     source = Source({"train": samples, "test": samples[:1]}, list("0123456789"), (3, side, side))
     folder.mkdir()
-    write(source, Layout(channels=3, height=side, width=side, raw=raw), folder, None, CORES)
+    write(
+        source, Layout(channels=3, height=side, width=side, raw=raw), folder, None, CORES, say=lambda _: None
+    )
     return folder
 
 

@@ -18,7 +18,7 @@ from pmoe.data.config import DataConfig
 from pmoe.data.download import allowed, download
 from pmoe.data.images import PixelRange
 from pmoe.data.manifest import HASH, MAX_SIDE, RECORD, Layout, Manifest, Shard, StoredFile
-from pmoe.data.survey import Findings, Say, check_options, describe, survey
+from pmoe.data.survey import Findings, Say, check_options, survey
 from pmoe.data.writer import Indexed, add_checksums, moments, write_manifest, write_table
 from pmoe.errors import UserError
 from pmoe.processes import in_parallel
@@ -89,19 +89,15 @@ def index(
         classes, places = labels.resolve(seen, listed, labels_are)
 
         splits: dict[str, list[Indexed]] = {split: [] for split in urls}
-        its_labels: dict[str, list[np.ndarray]] = {split: [] for split in urls}
         for (split, _), name, scan in zip(shards, indexes, scans, strict=True):
             scan.records["label"] = np.array([places[label] for label in scan.seen])[scan.records["label"]]
             shard = Shard(
                 count=len(scan.records), tar=scan.tar, index=write_table(stage / name, scan.records)
             )
-            splits[split].append(Indexed(shard, scan.moments[:, : layout.channels], scan.hashes))
-            its_labels[split].append(scan.records["label"])
-        hashes = {split: np.concatenate([shard.hashes for shard in own]) for split, own in splits.items()}
-        describe(classes, {split: np.concatenate(own) for split, own in its_labels.items()}, hashes, say)
-        return write_manifest(
-            stage, splits, layout.model_copy(update={"pixel_range": pixel_range}), classes, []
-        )
+            total = scan.moments[:, : layout.channels]
+            splits[split].append(Indexed(shard, total, scan.hashes, scan.records["label"]))
+        layout = layout.model_copy(update={"pixel_range": pixel_range})
+        return write_manifest(stage, splits, layout, classes, [], say)
 
 
 def _expand(pattern: str) -> Iterator[Address]:

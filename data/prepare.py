@@ -20,15 +20,16 @@ from pmoe.data.order import shuffled
 from pmoe.data.sources import celeba, cifar, folder, mnist
 from pmoe.data.sources.files import File
 from pmoe.data.sources.source import Encoded, Sample, Source
-from pmoe.data.survey import Findings, Say, check_options, describe, survey
+from pmoe.data.survey import Findings, Say, check_options, survey
 from pmoe.data.writer import encode, hashes_of, moments, write_manifest, write_shard
 from pmoe.errors import UserError
 from pmoe.processes import in_parallel
 
-RELEASES: dict[str, Callable[[Path, Path], Source]] = {
+READERS: dict[str, Callable[[Path, Path], Source]] = {
     "mnist": mnist.read,
     "cifar10": partial(cifar.read, 10),
     "cifar100": partial(cifar.read, 100),
+    "celeba": celeba.read,
 }
 DOWNLOADS = {"mnist": mnist.downloads(), "cifar10": cifar.downloads(10), "cifar100": cifar.downloads(100)}
 DOWNLOAD_RETRIES = 5
@@ -94,15 +95,12 @@ def prepare(
             # No image is ever added to a release, so there a share can be met exactly.
             exact = amount if of_files or amount >= 1 else max(1, round(amount * len(splits["train"])))
             _set_aside(splits, split, exact)
-        written, hashes = write(found._replace(splits=splits), layout, stage, shard_samples, workers)
-        describe(found.classes, {split: _labels(own) for split, own in splits.items()}, hashes, say)
-        return written
+        return write(found._replace(splits=splits), layout, stage, shard_samples, workers, say)
 
 
 def write(
-    source: Source, layout: Layout, out: Path, shard_samples: int | None, workers: int
-) -> tuple[Manifest, dict[str, np.ndarray]]:
-    """Also gives each split's content hashes."""
+    source: Source, layout: Layout, out: Path, shard_samples: int | None, workers: int, say: Say = print
+) -> Manifest:
     jobs = []
     for split, samples in source.splits.items():
         mixed = [samples[number] for number in shuffled(len(samples), 0)]
@@ -114,8 +112,7 @@ def write(
             )
     done = list(zip(jobs, in_parallel([job for _, job in jobs], workers, "Writing"), strict=True))
     shards = {split: [shard for (its, _), shard in done if its == split] for split in source.splits}
-    hashes = {split: np.concatenate([shard.hashes for shard in own]) for split, own in shards.items()}
-    return write_manifest(out, shards, layout, source.classes, source.attributes), hashes
+    return write_manifest(out, shards, layout, source.classes, source.attributes, say)
 
 
 def _convert_all(
@@ -168,13 +165,9 @@ def _shard_samples(count: int, layout: Layout) -> int:
     return min(max(count // 16 + 1, 128), max(1, SHARD_BYTES // sample_bytes))
 
 
-def _labels(samples: list[Sample]) -> np.ndarray:
-    return np.array([sample.label for sample in samples])
-
-
 def _set_aside(splits: dict[str, list[Sample]], split: str, amount: float) -> None:
     train = splits["train"]
-    taken = holdout.by_content(hashes_of(train), _labels(train), amount, split)
+    taken = holdout.by_content(hashes_of(train), np.array([sample.label for sample in train]), amount, split)
     if taken.all():
         raise UserError(f"--{split} {amount:g} leaves none of the {len(train):,} training images; lower it")
     splits["train"], splits[split] = ([train[i] for i in np.flatnonzero(side)] for side in (~taken, taken))
@@ -186,7 +179,7 @@ def _read(kind: str, source: Path | None, scratch: Path) -> Source:
             raise UserError("the digits are embedded; drop --source, or prepare mnist")
         return mnist.embedded()
     if source:
-        return RELEASES.get(kind, celeba.read)(source, scratch)
+        return READERS[kind](source, scratch)
     if kind not in DOWNLOADS:
         raise UserError(f"{kind} cannot be downloaded; give its folder or archive as --source")
     for url, md5 in DOWNLOADS[kind]:
@@ -197,4 +190,4 @@ def _read(kind: str, source: Path | None, scratch: Path) -> Source:
         ):
             remedy = "download it by other means, and give it as --source"
             download(Address(url), sink, DOWNLOAD_RETRIES, ("md5", md5), progress=bar.update, remedy=remedy)
-    return RELEASES[kind](scratch, scratch)
+    return READERS[kind](scratch, scratch)

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from pmoe.address import Address
 from pmoe.data.config import DataConfig
 from pmoe.data.manifest import HASH, Layout, Manifest, Shard
 from pmoe.data.reader import OpenShard, read_table
@@ -19,7 +18,7 @@ FAULTS_SHOWN = 20
 
 
 def verify(shards: str, workers: int = 1) -> Manifest:
-    storage = Storage(DataConfig(shards=Address(shards)))
+    storage = Storage(DataConfig(shards=shards))
     manifest = storage.manifest()
     jobs = [
         partial(_fault, storage, shard, manifest.layout)

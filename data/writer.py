@@ -16,6 +16,7 @@ from pmoe.data import images, manifest
 from pmoe.data.manifest import HASH, RECORD, Layout, Manifest, Shard, StoredFile
 from pmoe.data.reader import TAR_BLOCK
 from pmoe.data.sources.source import Encoded, Sample
+from pmoe.data.survey import Say, describe
 
 JPEG_QUALITY = 95
 
@@ -25,6 +26,7 @@ class Indexed(NamedTuple):
     moments: np.ndarray
     """The sum of its images' `moments`."""
     hashes: np.ndarray
+    labels: np.ndarray
 
 
 def moments(pixels: np.ndarray) -> np.ndarray:
@@ -58,7 +60,7 @@ def write_shard(path: Path, samples: list[Sample], layout: Layout, attributes: S
             records[number] = (end, offset, len(members[ending]), sample.attributes, sample.label, 0)
     stored = add_checksums(path, path.name, records)
     shard = Shard(count=len(records), tar=stored, index=write_table(path.with_suffix(".index"), records))
-    return Indexed(shard, total, hashes_of(samples))
+    return Indexed(shard, total, hashes_of(samples), records["label"])
 
 
 def hashes_of(samples: Sequence[Sample]) -> np.ndarray:
@@ -92,7 +94,12 @@ def write_manifest(
     layout: Layout,
     classes: list[str],
     attributes: Sequence[str],
+    say: Say = print,
 ) -> Manifest:
+    """Also tells the user what the splits hold."""
+    hashes = {split: np.concatenate([done.hashes for done in shards]) for split, shards in splits.items()}
+    labels = {split: np.concatenate([done.labels for done in shards]) for split, shards in splits.items()}
+    describe(classes, labels, hashes, say)
     # As Python's integers, whose products cannot overflow.
     count, total, squares = sum(done.moments.astype(object) for done in splits["train"])  # type: ignore[misc]
     std = np.sqrt(((count * squares - total**2) / (255 * count) ** 2).astype(float)).round(6)
@@ -105,10 +112,7 @@ def write_manifest(
         std=np.where(std > 0, std, 1).tolist(),
         splits={split: [done.shard for done in shards] for split, shards in splits.items()},
         hashes={
-            split: write_table(
-                folder / manifest.hashes_name(split), np.concatenate([s.hashes for s in shards])
-            )
-            for split, shards in splits.items()
+            split: write_table(folder / manifest.hashes_name(split), own) for split, own in hashes.items()
         },
     )
     (folder / manifest.NAME).write_text(written.model_dump_json(indent=1), encoding="utf-8")

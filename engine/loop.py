@@ -23,7 +23,10 @@ from pmoe.errors import Stopped
 
 
 def with_precision(config: Config, world: World, saved: Checkpoint | None = None) -> Config:
-    """Precision changes the result, so a run keeps the one that it began with, on any device."""
+    """Precision changes the result, so a run keeps the one that it began with, on any device.
+
+    A resumed run likewise keeps the keys that it took from `train.init`.
+    """
     if saved:
         return resume.settle(config, saved.config)
     usual = "bf16" if world.device.type == "cuda" else "fp32"

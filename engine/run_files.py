@@ -13,7 +13,11 @@ RECIPE, ENV, MANIFEST = "config.yaml", "env.json", "checkpoint.json"
 def listed(run: Path) -> list[Path]:
     """A run's complete checkpoints, oldest first."""
     paths = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
-    return sorted(paths, key=lambda path: int(path.name[5:]))
+    return sorted(paths, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 def folder_of(run: Path, step: int) -> Path:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pmoe import folders
 from pmoe.engine.checkpoint import SUMS, VERSION, Facts, Manifest, Stored, sha256
-from pmoe.engine.run_files import MANIFEST, folder_of, listed
+from pmoe.engine.run_files import MANIFEST, folder_of, listed, step_of
 from pmoe.engine.state import Piece
 from pmoe.engine.world import World
 from pmoe.errors import NotFinite, UserError
@@ -119,7 +119,7 @@ class Saver:
 
         kept = [*facts.finished, *([facts.best.step] if facts.best else [])]
         for old in listed(self.run)[: -self.keep]:
-            if old not in (folder_of(self.run, step) for step in kept):
+            if step_of(old) not in kept:
                 self._delete(old)
 
     def _delete(self, old: Path) -> None:

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pmoe.address import Address
 from pmoe.data.config import DERIVED_TASKS, DataConfig
 from pmoe.data.dataset import Dataset, fingerprint_of, open_dataset
+from pmoe.data.manifest import NAME as MANIFEST_NAME
 from pmoe.data.tasks import without
 from pmoe.engine import resume
 from pmoe.engine.checkpoint import Checkpoint, Damaged, find, refuse_code, shape_of
@@ -92,8 +94,8 @@ class StoredRun(NamedTuple):
         return f"{seen.sum():,} images that the run was trained on are left out"
 
 
-def _place(shards: str) -> str:
-    return str(Path(shards.removesuffix("/manifest.json")).expanduser().resolve())
+def _place(shards: Address) -> Path:
+    return Path(shards.parent_of(MANIFEST_NAME)).expanduser().resolve()
 
 
 def open_run(

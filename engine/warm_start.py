@@ -175,13 +175,14 @@ def _head(network: Network, config: Config, info: DataInfo) -> dict[str, set[int
 
     Sizes alone cannot tell, as there may be as many experts as classes. A network for one more class can.
     """
-    if config.model.kind == "two_layer":
-        return {}
     shape, ranks = checkpoint.shape_of(info), next((e.ranks for _, e in expert_state(network)), ONE_RANK)
-    with torch.device("meta" if config.model.kind in NETWORKS else "cpu"):
-        other = build(
-            config.model, config.moe, shape._replace(classes=shape.classes + 1), 0, ranks
-        ).state_dict()
+    larger = shape._replace(classes=shape.classes + 1)
+    try:
+        with torch.device("meta" if config.model.kind in NETWORKS else "cpu"):
+            other = build(config.model, config.moe, larger, 0, ranks).state_dict()
+    except (UserError, ValueError, AssertionError):
+        # A network that takes no other number of classes, as `two_layer` does not, has no head to replace.
+        return {}
     axes = {name: _differing(own.shape, other[name].shape) for name, own in network.state_dict().items()}
     return {name: own for name, own in axes.items() if own}
 

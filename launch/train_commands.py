@@ -66,7 +66,7 @@ def _after_diverging(args: argparse.Namespace, config: "Config", steps_done: int
             "No weight had been updated yet, so check train.init, and the scales among the model and moe keys"
         )
     run = Path(config.run.dir).expanduser()
-    saved = [int(path.name.partition("-")[2]) for path in run_files.listed(run)]
+    saved = list(map(run_files.step_of, run_files.listed(run)))
     gentler = {"optim.lr": f"{min(config.optim.lr / 10, STABLE_LR[config.optim.name]):.3g}"}
     gentler["optim.clip"] = f"{min(config.optim.clip or 1, 1):g}"
     flags = [f"--ranks={args.ranks}"] if args.ranks > 1 else []

@@ -20,3 +20,9 @@ class Head(Network):
     def run(self, images, step):
         logits, stats = self.head(self.trunk(images.flatten(1))[:, None], step)
         return logits[:, 0], [stats]
+
+
+class TenClasses(Head):
+    def __init__(self, model, moe, shape, ranks):
+        assert shape.classes == 10
+        super().__init__(model, moe, shape, ranks)

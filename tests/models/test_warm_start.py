@@ -278,3 +278,17 @@ def test_a_head_is_known_by_its_name_and_not_its_size(tmp_path):
     )
     assert note.endswith("new head")
     assert torch.equal(network.blocks[1].mlp.experts.w1, pmoe.load(tmp_path).blocks[1].mlp.experts.w1)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "tiny-vit model.kind=tests.engine.own:TenClasses",
+        "collage-joint data.shards=digits data.samples=40",
+    ],
+)
+def test_a_network_with_a_fixed_number_of_classes_starts_from_its_own_run(tmp_path, line):
+    line += " train.steps=1 data.test_samples=20"
+    second = f"{line} optim.lr=0 run.seed=1 train.init={tmp_path}/a run.dir={tmp_path}/b"
+    run_ranks(1, train_all, f"{line} run.dir={tmp_path}/a", second)
+    torch.testing.assert_close(*(pmoe.load(tmp_path / name, trust_code=True).state_dict() for name in "ab"))
