@@ -3,8 +3,8 @@ import importlib
 import json
 from pathlib import Path
 
-from pmoe.engine.config import ParallelConfig
-from pmoe.engine.world import join
+from pmoe.engine.config.sections import ParallelConfig
+from pmoe.engine.runtime.world import join
 
 SUITES = ("layer", "shapes", "link", "wrn", "vit", "heads", "weak", "projection", "data", "save")
 

@@ -22,11 +22,11 @@ from torchvision import transforms
 from benchmarks.timing import Row, interleaved
 from pmoe.data.augment import Augment
 from pmoe.data.config import DataConfig
-from pmoe.data.dataset import open_dataset
-from pmoe.data.manifest import NAME, Layout, Manifest
-from pmoe.data.prepare import write
+from pmoe.data.loading.dataset import open_dataset
+from pmoe.data.shards.manifest import NAME, ImageFormat, Manifest
+from pmoe.data.shards.prepare import write
 from pmoe.data.sources.source import Source, numbered
-from pmoe.noise import image_keys
+from pmoe.noise import image_seeds
 
 IMAGES = 8192
 BATCH = 128
@@ -43,7 +43,12 @@ def synthetic(folder: Path, side: int, raw: bool) -> Path:
     source = Source({"train": samples, "test": samples[:1]}, list("0123456789"), (3, side, side))
     folder.mkdir()
     write(
-        source, Layout(channels=3, height=side, width=side, raw=raw), folder, None, CORES, say=lambda _: None
+        source,
+        ImageFormat(channels=3, height=side, width=side, raw=raw),
+        folder,
+        None,
+        CORES,
+        say=lambda _: None,
     )
     return folder
 
@@ -59,7 +64,7 @@ def throughput(case: str, folder: Path, device: torch.device) -> Row:
     def ours() -> None:
         stream = data.train_batches(BATCH, range(BATCH), 0)
         for step, batch in enumerate(itertools.islice(stream, count // BATCH)):
-            augment(batch.images.to(device, non_blocking=True), batch.labels, image_keys(0, step, rows))
+            augment(batch.images.to(device, non_blocking=True), batch.labels, image_seeds(0, step, rows))
         stream.close()
 
     each = transforms.Compose(

@@ -6,8 +6,8 @@ import torch
 
 from benchmarks.timing import Row, interleaved
 from benchmarks.work import Work
-from pmoe.engine.recipe import load_recipe
-from pmoe.models.network import Shape, build
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.models.networks.build import Shape, build
 
 
 def _inference(head: str, images: torch.Tensor) -> Work:

@@ -8,15 +8,15 @@ from deepspeed.moe.layer import MoE as DeepSpeedMoE
 from torch import Tensor, nn
 
 from benchmarks.timing import Row, interleaved
-from benchmarks.work import Work, joined, passes, usual_precision
-from pmoe.engine.adapter import start_deepspeed
-from pmoe.engine.collectives import IN_STEP
-from pmoe.engine.exchange import AllToAll
+from benchmarks.work import Work, default_precision, joined, passes
+from pmoe.engine.parallel.collectives import IN_STEP
+from pmoe.engine.parallel.dispatcher import AllToAllDispatcher
+from pmoe.engine.training.adapter import start_deepspeed
 from pmoe.models.config import Losses, MoEConfig
+from pmoe.models.context import ParallelContext
 from pmoe.models.experts.mlp import Mlp, MlpExperts
 from pmoe.models.layer import MoE
 from pmoe.models.precision import for_matmul
-from pmoe.models.ranks import Ranks
 
 Forward = Callable[[Tensor], tuple[Tensor, Any]]
 
@@ -52,7 +52,7 @@ def our_layer(case: Case, top_k: bool, compiled: bool = False) -> tuple[nn.Modul
             noise=0,
             losses=Losses(importance=0, load=0, switch=0.01),
         )
-    ranks = Ranks(AllToAll.over(world.groups(world.size)[0]))
+    ranks = ParallelContext(AllToAllDispatcher.over(world.groups(world.size)[0]))
     layer = MoE(config, MlpExperts(case.experts, case.width, case.hidden, ranks=ranks), case.patches)
 
     def forward(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,7 +90,7 @@ def matmuls(case: Case, device: torch.device) -> Work:
     """The experts' six matmuls, and nothing else."""
     slots = case.images * case.patches * case.slots // case.experts
     shapes = [(slots, case.width), (slots, case.hidden), (case.width, case.hidden), (case.hidden, case.width)]
-    with usual_precision(device):
+    with default_precision(device):
         x, h, w1, w2 = (for_matmul(torch.randn(case.experts, *shape, device=device)) for shape in shapes)
     pairs = [(x, w1), (h, w2), (x, w2.mT), (h.mT, x), (h, w1.mT), (x.mT, h)]
 
@@ -117,7 +117,7 @@ def saved_mb(layer: nn.Module, forward: Forward, x: Tensor) -> float:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), usual_precision(x.device):
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), default_precision(x.device):
         outputs = forward(x.requires_grad_())
     weights = {p.untyped_storage().data_ptr() for p in layer.parameters()}
     del outputs

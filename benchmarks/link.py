@@ -15,7 +15,7 @@ from benchmarks.layer import CASES, contenders
 from benchmarks.timing import Row, interleaved
 from benchmarks.wire import RATE, across_link
 from benchmarks.work import Work, joined
-from pmoe.engine.collectives import Transfer, register, traffic
+from pmoe.engine.parallel.collectives import Transfer, register, traffic
 
 
 def _with_our_transport(peer: Work) -> Work:

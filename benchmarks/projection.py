@@ -9,8 +9,8 @@ from benchmarks.timing import Row, interleaved
 from benchmarks.vit import recipe
 from benchmarks.wire import across_link
 from benchmarks.work import joined, random_images, training_step
-from pmoe.engine.flops import count
-from pmoe.studies.projection import Cluster, project
+from pmoe.engine.training.flops import count
+from pmoe.studies.scaling.projection import Cluster, project
 
 MBITS = (100, 400, 1600)
 CASE = CASES["coarse"]._replace(images=32)

@@ -9,13 +9,13 @@ from statistics import median
 import torch
 
 from benchmarks.timing import Row, interleaved
-from pmoe.data.dataset import open_dataset
-from pmoe.engine.checkpoint import Facts
-from pmoe.engine.config import ParallelConfig
-from pmoe.engine.recipe import keys_of, load_recipe
-from pmoe.engine.saver import Saver
-from pmoe.engine.trainer import Trainer
-from pmoe.engine.world import join
+from pmoe.data.loading.dataset import open_dataset
+from pmoe.engine.checkpoints.checkpoint import Metadata
+from pmoe.engine.checkpoints.saver import Saver
+from pmoe.engine.config.recipe import keys_of, load_recipe
+from pmoe.engine.config.sections import ParallelConfig
+from pmoe.engine.runtime.world import join
+from pmoe.engine.training.trainer import Trainer
 
 MODEL = (
     "model.dim=384 model.heads=6 model.depth=4 model.patch=16 moe.experts=40 optim.name=adamw optim.lr=1e-4"
@@ -35,7 +35,7 @@ def run(device: torch.device) -> list[Row]:
         saver = Saver(world.control.first(lambda: Path(folder)), 1, world)
 
         def save() -> None:
-            facts = Facts(
+            facts = Metadata(
                 step=len(pauses),
                 steps=0,
                 config=keys_of(config),

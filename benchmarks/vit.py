@@ -10,14 +10,14 @@ from torch.nn import functional as F
 
 from benchmarks.layer import CASES, Case, deepspeed_moe
 from benchmarks.timing import Row, interleaved
-from benchmarks.work import Work, joined, random_images, training_step, usual_precision
+from benchmarks.work import Work, default_precision, joined, random_images, training_step
 from pmoe.data.info import DataInfo
-from pmoe.engine.checkpoint import shape_of
-from pmoe.engine.config import Config
-from pmoe.engine.flops import flops_per_image
-from pmoe.engine.recipe import load_recipe
+from pmoe.engine.checkpoints.checkpoint import shape_of
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.engine.config.sections import Config
+from pmoe.engine.training.flops import flops_per_image
 from pmoe.models.config import MoEConfig
-from pmoe.models.network import build
+from pmoe.models.networks.build import build
 
 
 class _PeerMlp(nn.Module):
@@ -51,7 +51,7 @@ def peer_step(config: Config, info: DataInfo, case: Case, compiled: bool) -> Wor
 
     def work() -> None:
         # The engine turns off an autocast that surrounds it.
-        with usual_precision(device):
+        with default_precision(device):
             logits = network(images)
         engine.backward(F.cross_entropy(logits.float(), labels) + 0.01 * sum(layer.loss for layer in layers))
         engine.step()

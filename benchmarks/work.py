@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pmoe.data.dataset import Dataset
 from pmoe.data.info import DataInfo
-from pmoe.data.splits import Held, Rows
-from pmoe.engine.config import Config, ParallelConfig
-from pmoe.engine.loop import with_precision
-from pmoe.engine.trainer import Trainer
-from pmoe.engine.world import World, join
+from pmoe.data.loading.dataset import Dataset
+from pmoe.data.splits import InMemory, Samples
+from pmoe.engine.config.sections import Config, ParallelConfig
+from pmoe.engine.runtime.world import World, join
+from pmoe.engine.training.loop import with_precision
+from pmoe.engine.training.trainer import Trainer
 
 Work = Callable[[], object]
 
@@ -22,7 +22,7 @@ def joined() -> World:
     return join(ParallelConfig(threads=torch.get_num_threads()))
 
 
-def usual_precision(device: torch.device) -> torch.autocast:
+def default_precision(device: torch.device) -> torch.autocast:
     """As `pmoe train` runs by default: bf16 on a GPU, fp32 on CPU."""
     return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
 
@@ -34,7 +34,7 @@ def passes(module: nn.Module, x: Tensor, forward: Callable[[Tensor], tuple[Tenso
     def work() -> None:
         module.zero_grad()
         x.grad = None
-        with usual_precision(x.device):
+        with default_precision(x.device):
             y, loss = forward(x)
         if loss is None or not loss.requires_grad:
             y.backward(x.detach().to(y.dtype))
@@ -47,7 +47,7 @@ def passes(module: nn.Module, x: Tensor, forward: Callable[[Tensor], tuple[Tenso
 def random_images(config: Config, side: int, classes: int = 10) -> Dataset:
     """One batch of noise, in memory, so that a step's time is not the loader's."""
     rng, count = np.random.default_rng(0), config.train.batch_size
-    rows = Rows(
+    rows = Samples(
         rng.integers(256, size=(count, 3, side, side), dtype=np.uint8), rng.integers(classes, size=count)
     )
     info = DataInfo(
@@ -58,7 +58,7 @@ def random_images(config: Config, side: int, classes: int = 10) -> Dataset:
         mean=[0.5] * 3,
         std=[0.3] * 3,
     )
-    return Dataset(config.data, 0, info, {"train": Held(rows)}, "")
+    return Dataset(config.data, 0, info, {"train": InMemory(rows)}, "")
 
 
 def training_step(config: Config, dataset: Dataset) -> Work:

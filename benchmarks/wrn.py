@@ -8,11 +8,11 @@ from torch.nn import functional as F
 
 from benchmarks.masked import MaskedLayer, masked_wrn
 from benchmarks.timing import Row, interleaved
-from benchmarks.work import Work, passes, random_images, training_step, usual_precision
-from pmoe.engine.recipe import load_recipe
+from benchmarks.work import Work, default_precision, passes, random_images, training_step
+from pmoe.engine.config.recipe import load_recipe
 from pmoe.models.config import MoEConfig
-from pmoe.models.ranks import ONE_RANK
-from pmoe.models.wrn import PatchMoE
+from pmoe.models.context import SINGLE_PROCESS
+from pmoe.models.networks.wrn import PatchMoE
 
 # Image side, images on CPU, and the layer. On a GPU both take 128 images.
 DESIGNS = {
@@ -31,7 +31,7 @@ def _placed(module: nn.Module, device: torch.device) -> nn.Module:
 
 
 def _layers(moe: MoEConfig, side: int, images: int, device: torch.device) -> dict[str, Work]:
-    ours = PatchMoE(moe, CHANNELS, (side, side), ONE_RANK).to(device)
+    ours = PatchMoE(moe, CHANNELS, (side, side), SINGLE_PROCESS).to(device)
     peer = _placed(MaskedLayer(CHANNELS, moe.experts, moe.patch, moe.kernel), device)
     compiled = torch.compile(peer, dynamic=False)
     z = _maps(device, images, CHANNELS, side, side)
@@ -51,7 +51,7 @@ def _masked_step(moe: MoEConfig, images: Tensor, compiled: bool) -> Work:
 
     def work() -> None:
         optimizer.zero_grad()
-        with usual_precision(images.device):
+        with default_precision(images.device):
             loss = F.cross_entropy(forward(images), labels)
         loss.backward()
         optimizer.step()

@@ -59,27 +59,27 @@ def normalise(images: Tensor, info: DataInfo) -> Tensor:
     return images.to(torch.float32, copy=True).sub_(mean).mul_(scale)
 
 
-def random_crop(images_BCHW: Tensor, padding: int, keys_B: Tensor) -> Tensor:
+def random_crop(images_BCHW: Tensor, padding: int, seeds_B: Tensor) -> Tensor:
     count, _, height, width = images_BCHW.shape
-    top_B, left_B = (uniform(keys_B, CROP, (2,)) * (2 * padding + 1)).long().unbind(1)
+    top_B, left_B = (uniform(seeds_B, CROP, (2,)) * (2 * padding + 1)).long().unbind(1)
     crops = F.pad(images_BCHW, (padding,) * 4).unfold(2, height, 1).unfold(3, width, 1)
     if crops.is_cpu:
         # NumPy copies a line at a time where torch copies a pixel, which is five times as quick.
         return torch.from_numpy(crops.numpy()[np.arange(count), :, top_B.numpy(), left_B.numpy()])
-    return crops[torch.arange(count, device=keys_B.device), :, top_B, left_B]
+    return crops[torch.arange(count, device=seeds_B.device), :, top_B, left_B]
 
 
-def random_flip(images_BCHW: Tensor, keys_B: Tensor) -> Tensor:
+def random_flip(images_BCHW: Tensor, seeds_B: Tensor) -> Tensor:
     # Whole images are picked, as `where` is slow on bytes.
-    count = len(keys_B)
-    rows_B = torch.arange(count, device=keys_B.device) + count * (uniform(keys_B, FLIP) < 0.5)
+    count = len(seeds_B)
+    rows_B = torch.arange(count, device=seeds_B.device) + count * (uniform(seeds_B, FLIP) < 0.5)
     return torch.cat([images_BCHW, images_BCHW.flip(-1)]).index_select(0, rows_B)
 
 
-def resized_crop(images_BCHW: Tensor, smallest: float, size: tuple[int, int], keys_B: Tensor) -> Tensor:
+def resized_crop(images_BCHW: Tensor, smallest: float, size: tuple[int, int], seeds_B: Tensor) -> Tensor:
     """torchvision's distribution of boxes, but with one resampling for the batch, and no sync."""
     height, width = images_BCHW.shape[2:]
-    area, ratio, x, y = uniform(keys_B, RESIZED_CROP, (4, CROP_TRIES + 1)).unbind(1)
+    area, ratio, x, y = uniform(seeds_B, RESIZED_CROP, (4, CROP_TRIES + 1)).unbind(1)
     area, ratio = smallest + (1 - smallest) * area, ((2 * ratio - 1) * math.log(4 / 3)).exp() * height / width
     # Sides as shares of the image's. The first try that fits is taken, and the last is the whole image.
     sides = torch.stack([area * ratio, area / ratio], -1).sqrt()
@@ -88,7 +88,7 @@ def resized_crop(images_BCHW: Tensor, smallest: float, size: tuple[int, int], ke
     wide_B, tall_B = sides.take_along_dim(first_B.view(-1, 1, 1), 1)[:, 0].unbind(1)
 
     def axis(side_B: Tensor, place_B: Tensor, count: int) -> Tensor:
-        centres = (torch.arange(count, device=keys_B.device) + 0.5) / count
+        centres = (torch.arange(count, device=seeds_B.device) + 0.5) / count
         return 2 * ((place_B * (1 - side_B))[:, None] + side_B[:, None] * centres) - 1
 
     across, down = axis(wide_B, x[:, 0], size[1])[:, None, :], axis(tall_B, y[:, 0], size[0])[:, :, None]
@@ -115,23 +115,23 @@ class Augment:
     def __init__(self, config: DataConfig, info: DataInfo) -> None:
         self.config, self.info = config, info
 
-    def __call__(self, images: Tensor, labels: Tensor, keys_B: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, images: Tensor, labels: Tensor, seeds_B: Tensor) -> tuple[Tensor, Tensor]:
         """Normalised images, and targets for `cross_entropy`: the labels, or probabilities with mixup."""
         config, info = self.config, self.info
         if config.resized_crop:
-            images = resized_crop(images, config.resized_crop, (info.height, info.width), keys_B)
+            images = resized_crop(images, config.resized_crop, (info.height, info.width), seeds_B)
         if config.crop:
-            images = random_crop(images, config.crop, keys_B)
+            images = random_crop(images, config.crop, seeds_B)
         if config.flip:
-            images = random_flip(images, keys_B)
+            images = random_flip(images, seeds_B)
         if config.randaugment:
             # torchvision takes over a second to import.
             from pmoe.data.randaugment import randaugment
 
-            images = randaugment(images, config.randaugment, config.magnitude, keys_B, RANDAUGMENT)
+            images = randaugment(images, config.randaugment, config.magnitude, seeds_B, RANDAUGMENT)
         images = normalise(images, info)
         if not config.mixup:
             return images, labels
-        own_B = _beta_quantiles(config.mixup, images.device)[(uniform(keys_B, MIXUP) * QUANTILES).long()]
+        own_B = _beta_quantiles(config.mixup, images.device)[(uniform(seeds_B, MIXUP) * QUANTILES).long()]
         one_hot = labels[:, None] == torch.arange(len(info.classes), device=labels.device)
         return mixup(images, own_B), mixup(one_hot.float(), own_B)

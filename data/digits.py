@@ -10,22 +10,22 @@ from pathlib import Path
 import numpy as np
 
 from pmoe.data.info import DataInfo
-from pmoe.data.splits import Held, Rows
+from pmoe.data.splits import InMemory, Samples
 
 FILE = Path(__file__).with_name("digits.npz")
 CLASSES = list("0123456789")
 
 
 @cache
-def embedded_digits() -> tuple[DataInfo, dict[str, Held], str]:
+def embedded_digits() -> tuple[DataInfo, dict[str, InMemory], str]:
     """Their description, splits and fingerprint."""
     with np.load(FILE) as file:
         rows = {
-            split: Rows(file[f"{split}_images"][:, None], file[f"{split}_labels"].astype(np.int64))
+            split: Samples(file[f"{split}_images"][:, None], file[f"{split}_labels"].astype(np.int64))
             for split in ("train", "test")
         }
     pixels = rows["train"].images
     mean, std = (round(float(value) / 255, 4) for value in (pixels.mean(), pixels.std()))
     info = DataInfo(channels=1, height=28, width=28, classes=CLASSES, mean=[mean], std=[std])
-    splits = {split: Held(rows[split]) for split in rows}
+    splits = {split: InMemory(rows[split]) for split in rows}
     return info, splits, hashlib.sha256(FILE.read_bytes()).hexdigest()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pmoe.data.order import shuffled
+from pmoe.data.shuffle import shuffled
 
 TEST_SHARE = 0.1
 """Of the training images, set aside when data comes with no test split."""

@@ -2,6 +2,9 @@
 
 from pmoe.section import Section
 
+MAX_ATTRIBUTES = 63
+"""An image's attributes are the bits of one signed 64-bit number."""
+
 
 class DataInfo(Section):
     channels: int

@@ -41,9 +41,9 @@ OPERATIONS: list[Callable[[Tensor, float], Tensor]] = [
 ]
 
 
-def randaugment(images_BCHW: Tensor, operations: int, magnitude: int, keys_B: Tensor, salt: int) -> Tensor:
+def randaugment(images_BCHW: Tensor, operations: int, magnitude: int, seeds_B: Tensor, salt: int) -> Tensor:
     # The host picks the calls, so this is the one augmentation that waits for the device.
-    draws = (uniform(keys_B.cpu(), salt, (operations,)) * (2 * len(OPERATIONS))).long()
+    draws = (uniform(seeds_B.cpu(), salt, (operations,)) * (2 * len(OPERATIONS))).long()
     for draw_B in draws.unbind(1):
         rows_B = draw_B.argsort().to(images_BCHW.device)
         kinds, counts = draw_B.unique(return_counts=True)

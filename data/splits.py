@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Rows(NamedTuple):
+class Samples(NamedTuple):
     """Samples, with the fields of a `Batch`. Those that a split lacks are None."""
 
     images: np.ndarray
@@ -15,8 +15,8 @@ class Rows(NamedTuple):
     groups: np.ndarray | None = None
     key_patch: np.ndarray | None = None
 
-    def take(self, ids: np.ndarray) -> "Rows":
-        return Rows._make(None if field is None else field[ids] for field in self)
+    def take(self, ids: np.ndarray) -> "Samples":
+        return Samples._make(None if field is None else field[ids] for field in self)
 
 
 class Split(ABC):
@@ -29,7 +29,7 @@ class Split(ABC):
         return sum(self.sizes)
 
     @abstractmethod
-    def read(self, ids: np.ndarray) -> Rows:
+    def read(self, ids: np.ndarray) -> Samples:
         """New arrays of the given samples, in the given order."""
 
     @abstractmethod
@@ -45,13 +45,13 @@ class Split(ABC):
         return None
 
 
-class Held(Split):
+class InMemory(Split):
     in_memory = True
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Samples) -> None:
         self.rows, self.sizes = rows, [len(rows.labels)]
 
-    def read(self, ids: np.ndarray) -> Rows:
+    def read(self, ids: np.ndarray) -> Samples:
         return self.rows.take(ids)
 
     def labels(self) -> np.ndarray:

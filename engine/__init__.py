@@ -1,1 +1,1 @@
-"""Ranks, the exchange, DeepSpeed, the training loop, checkpoints and metrics."""
+"""ParallelContext, the exchange, DeepSpeed, the training loop, checkpoints and metrics."""

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from pmoe.address import without_credentials
-from pmoe.engine import signals
-from pmoe.engine.meeting import Meeting, meet, world_size
+from pmoe.engine.runtime import signals
+from pmoe.engine.runtime.rendezvous import Rendezvous, meet, world_size
 from pmoe.errors import NotFinite, Stopped, UserError
 
 BEAT_SECONDS = 0.5
@@ -68,8 +68,8 @@ def leave(code: int) -> NoReturn:
     os._exit(code)
 
 
-class _Watcher(threading.Thread):
-    def __init__(self, meeting: Meeting, seconds: float) -> None:
+class Watchdog(threading.Thread):
+    def __init__(self, meeting: Rendezvous, seconds: float) -> None:
         import torch.distributed as dist
 
         super().__init__(name="pmoe-watch", daemon=True)
@@ -146,16 +146,16 @@ class _Watcher(threading.Thread):
 class _Job:
     guarded = False
     tried_to_meet = False
-    watcher: _Watcher | None = None
+    watcher: Watchdog | None = None
 
 
-def meet_and_watch(seconds: float) -> Meeting:
+def meet_and_watch(seconds: float) -> Rendezvous:
     """Meets the other ranks and, inside `guarded`, keeps in touch with them."""
     _Job.tried_to_meet = True
     meeting = meet(seconds)
     if _Job.guarded and meeting.size > 1:
         try:
-            _Job.watcher = _Watcher(meeting, seconds)
+            _Job.watcher = Watchdog(meeting, seconds)
         except RuntimeError as error:
             raise UserError(
                 f"rank {meeting.rank} cannot connect to the other ranks ({str(error).splitlines()[0]}); "

@@ -9,11 +9,11 @@ import torch
 from transformers import ViTForImageClassification, ViTImageProcessor
 
 from pmoe.data.augment import normalise
-from pmoe.data.dataset import open_dataset
-from pmoe.engine.checkpoint import shape_of
-from pmoe.engine.recipe import load_recipe
-from pmoe.engine.warm_start import HUB, warm_start
-from pmoe.models.network import build
+from pmoe.data.loading.dataset import open_dataset
+from pmoe.engine.checkpoints.checkpoint import shape_of
+from pmoe.engine.checkpoints.warm_start import HUB, warm_start
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.models.networks.build import build
 
 config = load_recipe("cifar10-vit-upcycled", sys.argv[1:])
 dataset = open_dataset(config.data, config.run.seed)

@@ -6,16 +6,16 @@ B images, C channels, Y x X pixels, N patches, D width.
 from torch import Tensor, nn
 
 from pmoe.models.config import ModelConfig, MoEConfig
+from pmoe.models.context import ParallelContext
 from pmoe.models.experts.mlp import MlpExperts
 from pmoe.models.layer import MoE
-from pmoe.models.network import Network, Shape, patch_grid
-from pmoe.models.ranks import Ranks
-from pmoe.models.routers.base import RouterStats
+from pmoe.models.networks.build import Network, Shape, patch_grid
+from pmoe.models.routers.base import Routing
 from pmoe.models.step import Step
 
 
 class Mixer(Network):
-    def __init__(self, model: ModelConfig, moe: MoEConfig, shape: Shape, ranks: Ranks) -> None:
+    def __init__(self, model: ModelConfig, moe: MoEConfig, shape: Shape, ranks: ParallelContext) -> None:
         super().__init__()
         dim, blocks = model.options["dim"], range(model.options["blocks"])
         rows, columns = patch_grid("model.patch", model.patch, shape.height, shape.width)
@@ -29,7 +29,7 @@ class Mixer(Network):
         self.norm = nn.LayerNorm(dim, elementwise_affine=False)
         self.head = nn.Linear(dim, shape.classes)
 
-    def run(self, images_BCYX: Tensor, step: Step | None) -> tuple[Tensor, list[RouterStats]]:
+    def run(self, images_BCYX: Tensor, step: Step | None) -> tuple[Tensor, list[Routing]]:
         x_BND, stats = self.embed(images_BCYX).flatten(2).mT, []
         for mix, layer in zip(self.mixes, self.layers, strict=True):
             x_BND = x_BND + mix(self.norm(x_BND).mT).mT

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from pmoe.address import without_credentials
-from pmoe.engine.meeting import world_size
+from pmoe.engine.runtime.rendezvous import world_size
 from pmoe.engine.watch import guarded, leave
 from pmoe.launch import (
     data_commands,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pmoe.launch.options import count, local_path
 
 if TYPE_CHECKING:
-    from pmoe.data.manifest import Manifest
+    from pmoe.data.shards.manifest import Manifest
 
 KINDS = ("digits", "mnist", "cifar10", "cifar100", "celeba", "folder")
 
@@ -125,7 +125,7 @@ def _summary(manifest: "Manifest") -> str:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from pmoe.data.prepare import prepare
+    from pmoe.data.shards.prepare import prepare
 
     _clean_up_when_terminated()
     names = ("encoding", "validation", "test", "class_level", "exclude", "shard_samples")
@@ -136,7 +136,7 @@ def _prepare(args: argparse.Namespace) -> None:
 
 def _index(args: argparse.Namespace) -> None:
     from pmoe.data.holdout import TEST_SHARE
-    from pmoe.data.index import index
+    from pmoe.data.shards.index import index
 
     _clean_up_when_terminated()
     urls = {split: getattr(args, split) for split in ("train", "validation", "test") if getattr(args, split)}
@@ -148,6 +148,6 @@ def _index(args: argparse.Namespace) -> None:
 
 
 def _verify(args: argparse.Namespace) -> None:
-    from pmoe.data.verify import verify
+    from pmoe.data.shards.verify import verify
 
     print(f"No fault in {_summary(verify(args.shards, args.workers))}.")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from pmoe.engine import signals
-from pmoe.engine.meeting import STORE_FILE
+from pmoe.engine.runtime import signals
+from pmoe.engine.runtime.rendezvous import STORE_FILE
 from pmoe.errors import UserError
 
 Variables = Mapping[str, str]

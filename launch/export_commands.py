@@ -30,7 +30,7 @@ def _image(text: str) -> str:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from pmoe.engine.export import export
+    from pmoe.engine.checkpoints.export import export
 
     export(args.folder, args.out, args.best, args.onnx, args.trust_code)
     print(f"exported {args.folder} to {args.out}", file=sys.stderr)
@@ -40,7 +40,7 @@ def _predict(args: argparse.Namespace) -> None:
     import torch
 
     from pmoe.data.augment import load_image, normalise
-    from pmoe.engine.export import open_network
+    from pmoe.engine.checkpoints.export import open_network
 
     network, description = open_network(args.folder, args.best, args.trust_code)
     info, device, skipped = description.data, "cuda" if torch.cuda.is_available() else "cpu", 0

@@ -10,7 +10,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def reference() -> str:
-    from pmoe.engine.recipe import FIELDS
+    from pmoe.engine.config.recipe import FIELDS
 
     lines, section = (
         ["# Keys", "", "The output of `pmoe keys`. [Recipes](recipes.md) says how to set them."],

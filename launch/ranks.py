@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pmoe.engine.meeting import STORE_FILE, world_size
-from pmoe.engine.signals import SIGNALS
+from pmoe.engine.runtime.rendezvous import STORE_FILE, world_size
+from pmoe.engine.runtime.signals import SIGNALS
 from pmoe.errors import UserError
 
 if TYPE_CHECKING:
-    from pmoe.engine.config import Config, ParallelConfig
-    from pmoe.engine.world import World
+    from pmoe.engine.config.sections import Config, ParallelConfig
+    from pmoe.engine.runtime.world import World
 
 MAX_RANKS = 64
 LINGER_SECONDS = 5
@@ -31,7 +31,7 @@ def add_ranks_option(parser: argparse.ArgumentParser) -> None:
 
 def check_layout(args: argparse.Namespace, config: "Config") -> None:
     """Refuses, before any rank starts, a recipe that cannot be spread over the ranks."""
-    from pmoe.engine import layout, run_files
+    from pmoe.engine.config import layout, run_files
 
     ranks = _count(args)
     layout.expert_ranks(config, ranks, ranks)
@@ -52,7 +52,7 @@ def on_ranks(args: argparse.Namespace, parallel: "ParallelConfig") -> "World":
         sys.exit(start_ranks(args.ranks, args.argv))
     # Until there is something to save, Ctrl-C ends a rank at once, even inside a call that waits for others.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    from pmoe.engine.world import join
+    from pmoe.engine.runtime.world import join
 
     return join(parallel)
 

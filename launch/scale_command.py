@@ -15,8 +15,8 @@ from pmoe.launch.options import count, local_path
 from pmoe.launch.ranks import start_ranks
 
 if TYPE_CHECKING:
-    from pmoe.engine.config import Config
-    from pmoe.studies.scaling import Point
+    from pmoe.engine.config.sections import Config
+    from pmoe.studies.scaling.points import ScalingPoint
     from pmoe.studies.tables import Row
 
 _count = count(most=65536)
@@ -33,7 +33,7 @@ def _speed(text: str) -> float:
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
-    scale = commands.add_parser("scale", help="strong and weak scaling, beside the dense twin")
+    scale = commands.add_parser("scale", help="strong and weak scaling, beside the dense baseline")
     scale.set_defaults(run=_scale)
     add = scale.add_argument
     add("recipe", help="a YAML file, or the name of a shipped recipe")
@@ -51,33 +51,31 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def _scale(args: argparse.Namespace) -> None:
-    from pmoe.engine.meeting import world_size
-    from pmoe.engine.recipe import load_recipe
-    from pmoe.studies import scaling
+    from pmoe.engine.config.recipe import load_recipe
+    from pmoe.engine.runtime.rendezvous import world_size
+    from pmoe.studies.scaling.points import SCALING, pending, plan, refuse_other_data, table
 
     config, out = load_recipe(args.recipe, args.overrides), args.out
-    from pmoe.data.dataset import open_dataset
+    from pmoe.data.loading.dataset import open_dataset
 
     local = 0 if args.measure and args.node_ranks else _local_ranks(config)
     node_ranks, dataset = args.node_ranks or local, open_dataset(config.data, config.run.seed)
-    points = scaling.plan(
-        config, args.ranks, args.expert_ranks, args.experts, node_ranks, dataset.counts["train"]
-    )
-    scaling.refuse_other_data(points, out, dataset.fingerprint)
+    points = plan(config, args.ranks, args.expert_ranks, args.experts, node_ranks, dataset.counts["train"])
+    refuse_other_data(points, out, dataset.fingerprint)
     if args.measure or world_size() > 1:
-        from pmoe.engine.world import join
+        from pmoe.engine.runtime.world import join
 
         # First, as DeepSpeed chooses its device when it is imported.
         world = join(points[0].config.parallel)
-        from pmoe.studies.scaling_run import measure_pending
+        from pmoe.studies.scaling.measure import measure_pending
 
         measure_pending(points, out, world, args.steps)
         return
 
-    with folders.claim(out, scaling.SCALING):
+    with folders.claim(out, SCALING):
         argv = [*args.argv, "--node-ranks", str(node_ranks), "--measure"]
         for ranks in args.ranks:
-            if not scaling.pending(points, out, ranks):
+            if not pending(points, out, ranks):
                 continue
             if ranks > min(node_ranks, local):
                 job = _write_job(out, ranks, node_ranks, config, argv)
@@ -86,14 +84,14 @@ def _scale(args: argparse.Namespace) -> None:
                 print(f"for {ranks} ranks: sbatch {shlex.quote(str(job))}, then run this command again")
             elif status := start_ranks(ranks, argv):
                 sys.exit(status)
-        if rows := scaling.table(points, out):
+        if rows := table(points, out):
             _write_results(args, out, rows, points, node_ranks)
 
 
 def _local_ranks(config: "Config") -> int:
     import torch
 
-    from pmoe.engine.hardware import pick_device
+    from pmoe.engine.runtime.devices import pick_device
 
     if pick_device(config.parallel.device).type == "cuda":
         return torch.cuda.device_count()
@@ -117,19 +115,19 @@ def _write_job(out: Path, ranks: int, node_ranks: int, config: "Config", argv: S
 
 
 def _write_results(
-    args: argparse.Namespace, out: Path, rows: list["Row"], points: list["Point"], node_ranks: int
+    args: argparse.Namespace, out: Path, rows: list["Row"], points: list["ScalingPoint"], node_ranks: int
 ) -> None:
-    from pmoe.studies import projection, scaling_plots
+    from pmoe.studies.scaling import figures, projection
     from pmoe.studies.tables import as_text, write_csv
 
     cluster = projection.Cluster(args.tflops or 0, node_ranks, args.node_gbit, args.link_gbit)
     projected = projection.of_study(points, out, cluster)
     write_csv(out / "scaling.csv", rows)
     write_csv(out / "projection.csv", projected)
-    folders.write(out / "scaling.png", scaling_plots.measured(rows))
-    folders.write(out / "phases.png", scaling_plots.by_phase(rows))
+    folders.write(out / "scaling.png", figures.measured(rows))
+    folders.write(out / "phases.png", figures.by_phase(rows))
     if projected:
-        folders.write(out / "projection.png", scaling_plots.projected(projected))
+        folders.write(out / "projection.png", figures.projected(projected))
     folders.write(out / "scaling.txt", as_text(rows) + "\n")
     print(as_text(rows))
     print(f"\nTables, plots, and a projection (not a measurement) to 1,024 ranks are in {out}")

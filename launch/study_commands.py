@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pmoe import folders
-from pmoe.engine.run_files import RUN
+from pmoe.engine.config.run_files import RUN
 from pmoe.errors import UserError
 from pmoe.launch.options import add_stored_options, count, local_path
 
@@ -42,9 +42,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def _sweep(args: argparse.Namespace) -> None:
-    from pmoe.engine import signals
-    from pmoe.studies.study import load_study
-    from pmoe.studies.sweep import sweep
+    from pmoe.engine.runtime import signals
+    from pmoe.studies.sweep.runner import sweep
+    from pmoe.studies.sweep.study import load_study
 
     study = load_study(args.study, args.out, args.overrides)
     signals.listen()
@@ -54,9 +54,9 @@ def _sweep(args: argparse.Namespace) -> None:
 @contextmanager
 def _opened(args: argparse.Namespace, command: str) -> Iterator[tuple["Trained", Path]]:
     """The run, and the folder to write in, which is claimed before the long work starts."""
-    from pmoe.engine.config import ParallelConfig
-    from pmoe.engine.stored import open_run
-    from pmoe.engine.world import join
+    from pmoe.engine.checkpoints.stored import open_run
+    from pmoe.engine.config.sections import ParallelConfig
+    from pmoe.engine.runtime.world import join
     from pmoe.studies.trained import Trained
 
     def is_ours(file: Path) -> bool:
@@ -88,7 +88,7 @@ def _opened(args: argparse.Namespace, command: str) -> Iterator[tuple["Trained",
 
 
 def _report(args: argparse.Namespace) -> None:
-    from pmoe.studies.report import write_report
+    from pmoe.studies.report.page import write_report
 
     with _opened(args, "report") as (run, out):
         print(write_report(run, out, args.images))

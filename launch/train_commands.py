@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pmoe.address import without_credentials
-from pmoe.engine import run_files, signals
+from pmoe.engine.config import run_files
+from pmoe.engine.runtime import signals
 from pmoe.errors import NotFinite, UserError
 from pmoe.launch.options import add_stored_options
 from pmoe.launch.ranks import add_ranks_option, check_layout, on_ranks
 
 if TYPE_CHECKING:
-    from pmoe.engine.config import Config
+    from pmoe.engine.config.sections import Config
 
 STABLE_LR = {"sgd": 0.01, "adamw": 1e-4}
 
@@ -43,12 +44,12 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from pmoe.engine.recipe import load_recipe
+    from pmoe.engine.config.recipe import load_recipe
 
     config = load_recipe(args.recipe, args.overrides)
     check_layout(args, config)
     world = on_ranks(args, config.parallel)
-    from pmoe.engine.loop import train
+    from pmoe.engine.training.loop import train
 
     signals.listen()
     try:
@@ -94,12 +95,12 @@ def _after_diverging(args: argparse.Namespace, config: "Config", steps_done: int
 
 
 def _check(args: argparse.Namespace) -> None:
-    from pmoe.engine.recipe import load_recipe
+    from pmoe.engine.config.recipe import load_recipe
 
     config = load_recipe(args.recipe, args.overrides)
     check_layout(args, config)
     world = on_ranks(args, config.parallel)
-    from pmoe.engine.check import check
+    from pmoe.engine.training.check import check
 
     for line in check(config, world, args.amend):
         if world.rank == 0:
@@ -107,14 +108,14 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    from pmoe.engine.recipe import make_config, parse_overrides
+    from pmoe.engine.config.recipe import make_config, parse_overrides
 
     overrides = parse_overrides(args.overrides)
     # The layout is this job's, not the one that the run was trained on.
     layout = {key: value for key, value in overrides.items() if key.startswith("parallel.")}
     parallel = make_config({"train.steps": 1}, layout).parallel
     world = on_ranks(args, parallel)
-    from pmoe.engine.evaluate import evaluate_run
+    from pmoe.engine.training.evaluate import evaluate_run
 
     result = evaluate_run(args.folder, args.best, args.trust_code, args.split, overrides, world)
     if world.rank == 0:

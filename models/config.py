@@ -21,10 +21,10 @@ ROUTERS = {
     "mixture": "pmoe.models.routers.mixture:Mixture",
 }
 NETWORKS = {
-    "wrn": "pmoe.models.wrn:WRN",
-    "vit": "pmoe.models.vit:ViT",
-    "resnet18": "pmoe.models.resnet:ResNet18",
-    "two_layer": "pmoe.models.two_layer:TwoLayer",
+    "wrn": "pmoe.models.networks.wrn:WRN",
+    "vit": "pmoe.models.networks.vit:ViT",
+    "resnet18": "pmoe.models.networks.resnet:ResNet18",
+    "two_layer": "pmoe.models.networks.two_layer:TwoLayer",
 }
 # The `model` keys that each built-in network reads.
 NETWORK_KEYS = {
@@ -171,7 +171,7 @@ class MoEConfig(Section):
     router: str = "expert_choice"
     """`expert_choice`, `top_k`, `soft` or `mixture`."""
     experts: Annotated[int, Field(ge=0, le=65536)] = 4
-    """Experts in each layer. 0 gives the dense twin."""
+    """Experts in each layer. 0 gives the dense baseline."""
     blocks: list[int] | None = None
     """The MoE blocks, from 0, or from -1 at the end. Default: the WRN's last, or every second of the ViT."""
     last: Size | None = None
@@ -244,7 +244,7 @@ class MoEConfig(Section):
         return self
 
     def check_network(self, kind: str) -> None:
-        """Refuses keys that a built-in network would ignore. The dense twin of any recipe is allowed."""
+        """Refuses keys that a built-in network would ignore. The dense baseline of any recipe is allowed."""
         idle = _of_others(NETWORK_MOE_KEYS, kind)
         if kind == "resnet18":
             # An image that is routed alone is one patch, for which every expert has room.

@@ -13,7 +13,7 @@ from pmoe.models.experts.base import Experts
 from pmoe.models.experts.mlp import MlpExperts
 from pmoe.models.plan import Slots
 from pmoe.models.precision import for_matmul, full_precision
-from pmoe.models.routers.base import Router, RouterStats
+from pmoe.models.routers.base import Router, Routing
 from pmoe.models.step import Step
 
 
@@ -37,7 +37,7 @@ class MoE(nn.Module):
                 raise UserError("moe.shared needs MLP experts; set it to false")
             self.shared = experts.plain()
 
-    def forward(self, x_BND: Tensor, step: Step | None = None) -> tuple[Tensor, RouterStats]:
+    def forward(self, x_BND: Tensor, step: Step | None = None) -> tuple[Tensor, Routing]:
         images, patches, width = x_BND.shape
         step = (step or Step.random(images, x_BND.device)) if self.training else None
         if images % self.router.group:
@@ -47,11 +47,11 @@ class MoE(nn.Module):
             x_GSD = x_BND.reshape(plan.shape[1], -1, width)
             if isinstance(plan, Slots) and self.config.renormalise:
                 plan = plan.renormalised(x_GSD.shape[1])
-            if isinstance(plan, Slots) and step and self.experts.needs_keys:
-                keys_BN = noise.mix(step.keys_B[:, None] ^ torch.arange(patches, device=x_BND.device))
-                plan = plan.keyed(keys_BN.view(x_GSD.shape[:2]))
+            if isinstance(plan, Slots) and step and self.experts.needs_seeds:
+                seeds_BN = noise.mix(step.seeds_B[:, None] ^ torch.arange(patches, device=x_BND.device))
+                plan = plan.seeded(seeds_BN.view(x_GSD.shape[:2]))
         y = self.exchange(self.experts, for_matmul(x_GSD), plan)
         y = y.reshape(images, -1, y.shape[-1])
         if self.shared is not None:
-            y = y + self.shared(x_BND, step.keys_B if step else None)
+            y = y + self.shared(x_BND, step.seeds_B if step else None)
         return y, stats

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pmoe.models.ranks import Peers
+from pmoe.models.context import Group
 
 
 class Votes(NamedTuple):
@@ -33,7 +33,7 @@ class Scores:
     choices: float
     """Experts for each patch: top-k's K, or the capacity factor."""
     capacity: int
-    peers: Peers
+    peers: Group
     """The ranks that a group spans: only a per-image head's does."""
     votes: Votes | None
 

@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pmoe.models.plan import Slots
-from pmoe.models.routers.base import RouterStats
+from pmoe.models.routers.base import Routing
 
 
-def gates(stats: RouterStats) -> Tensor:
+def gates(stats: Routing) -> Tensor:
     """`[B, N, E]`: the weight with which each expert took each patch, and 0 where it did not."""
     if not isinstance(stats.plan, Slots):
         return stats.probability_BNE
@@ -17,7 +17,7 @@ def gates(stats: RouterStats) -> Tensor:
     return gate_EGS.permute(1, 2, 0).reshape(images, patches, -1)
 
 
-def summarise(stats: RouterStats) -> dict[str, Tensor]:
+def summarise(stats: Routing) -> dict[str, Tensor]:
     """Means over this rank's patches, on the device, so that they average over ranks and micro-batches.
 
     `use` is a vector: each expert's share of the choices where patches choose, else of the gates.
@@ -30,7 +30,7 @@ def summarise(stats: RouterStats) -> dict[str, Tensor]:
         "entropy": torch.special.entr(stats.probability_BNE).sum(2).mean(),
         "uncovered": 1 - taken_BNE.any(2).float().mean(),
     }
-    if stats.asked_E is not None:
-        summary["use"] = stats.asked_E / stats.asked_E.sum()
-        summary["dropped"] = 1 - taken_BNE.sum() / stats.asked_E.sum()
+    if stats.tokens_per_expert_E is not None:
+        summary["use"] = stats.tokens_per_expert_E / stats.tokens_per_expert_E.sum()
+        summary["dropped"] = 1 - taken_BNE.sum() / stats.tokens_per_expert_E.sum()
     return summary | {f"{name}_loss": value for name, value in stats.losses.items()}

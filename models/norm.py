@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pmoe.models.ranks import Peers
+from pmoe.models.context import Group
 
 EPS = 1e-3
 """Keras's, which the pMoE authors used. It matters: at the start the gated variance is below it."""
@@ -24,7 +24,7 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, eps: float, peers: Peers
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, eps: float, peers: Group
     ) -> Tensor:
         ctx.save_for_backward(x, weight, mean, var)
         ctx.eps, ctx.peers = eps, peers
@@ -51,7 +51,7 @@ class BatchNorm(nn.BatchNorm2d):
     running_mean: Tensor
     running_var: Tensor
 
-    def __init__(self, channels: int, peers: Peers, eps: float = EPS) -> None:
+    def __init__(self, channels: int, peers: Group, eps: float = EPS) -> None:
         super().__init__(channels, eps)
         self.peers = peers
         # Only a cumulative average needs the count, and adding to it costs a launch.

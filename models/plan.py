@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pmoe import noise
-from pmoe.models.rows import Rows
+from pmoe.models.ops.permutation import Permutation
 
 
 class Slots(NamedTuple):
@@ -18,18 +18,18 @@ class Slots(NamedTuple):
 
     index_EGC: Tensor
     gate_EGC: Tensor
-    keys_EGC: Tensor | None = None
+    seeds_EGC: Tensor | None = None
     """For dropout inside the experts."""
 
     @property
     def shape(self) -> torch.Size:
         return self.index_EGC.shape
 
-    def rows(self, patches: int) -> Rows:
+    def permutation(self, patches: int) -> Permutation:
         """The slots as rows of `[G * S, D]`."""
         groups = self.shape[1]
         first_G = torch.arange(groups, device=self.index_EGC.device) * patches
-        return Rows.of((self.index_EGC + first_G[:, None]).flatten(), groups * patches)
+        return Permutation.of((self.index_EGC + first_G[:, None]).flatten(), groups * patches)
 
     def per_patch(self, value_EGC: Tensor, patches: int) -> Tensor:
         """`[E, G, S]`: each slot's value at its patch, and 0 elsewhere."""
@@ -43,16 +43,16 @@ class Slots(NamedTuple):
         total_GS = self.per_patch(self.gate_EGC, patches).sum(0)
         return self._replace(gate_EGC=self.gate_EGC / self.per_slot(total_GS).clamp(min=1e-12))
 
-    def keyed(self, keys_GS: Tensor) -> "Slots":
-        expert_E = torch.arange(self.shape[0], device=keys_GS.device)
-        return self._replace(keys_EGC=noise.mix(self.per_slot(keys_GS) ^ expert_E[:, None, None]))
+    def seeded(self, seeds_GS: Tensor) -> "Slots":
+        expert_E = torch.arange(self.shape[0], device=seeds_GS.device)
+        return self._replace(seeds_EGC=noise.mix(self.per_slot(seeds_GS) ^ expert_E[:, None, None]))
 
     def dispatch(self, x_GSD: Tensor) -> Tensor:
-        return self.rows(x_GSD.shape[1]).spread(x_GSD.flatten(0, 1)).unflatten(0, self.shape)
+        return self.permutation(x_GSD.shape[1]).permute(x_GSD.flatten(0, 1)).unflatten(0, self.shape)
 
     def combine(self, y_EGCD: Tensor, patches: int) -> Tensor:
         gated_EGCD = y_EGCD * self.gate_EGC[..., None].to(y_EGCD.dtype)
-        return self.rows(patches).collect(gated_EGCD.flatten(0, 2)).unflatten(0, (-1, patches))
+        return self.permutation(patches).unpermute(gated_EGCD.flatten(0, 2)).unflatten(0, (-1, patches))
 
 
 class Blend(NamedTuple):

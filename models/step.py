@@ -11,7 +11,7 @@ from pmoe import noise
 class Step(NamedTuple):
     """All tensors, so that a compiled model serves every step."""
 
-    keys_B: Tensor
+    seeds_B: Tensor
     number: Tensor
     """Steps done so far."""
     progress: Tensor
@@ -20,8 +20,8 @@ class Step(NamedTuple):
     @staticmethod
     def random(images: int, device: torch.device) -> "Step":
         """For training outside pmoe's loop: keys from torch's generator, no warm-up and no decay."""
-        keys_B = torch.randint(noise.MASK, (images,), device=device)
-        return Step(keys_B, torch.full((), torch.inf, device=device), torch.zeros((), device=device))
+        seeds_B = torch.randint(noise.MASK, (images,), device=device)
+        return Step(seeds_B, torch.full((), torch.inf, device=device), torch.zeros((), device=device))
 
 
 def new_salt() -> int:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pmoe.models.network import Network
+    from pmoe.models.networks.build import Network
 
 
 def load(path: str | Path, *, best: bool = False, trust_code: bool = False) -> "Network":
@@ -14,7 +14,7 @@ def load(path: str | Path, *, best: bool = False, trust_code: bool = False) -> "
     `best` takes a run's best checkpoint on validation. A network that is not built in is imported only
     with `trust_code`.
     """
-    from pmoe.engine.export import open_network
+    from pmoe.engine.checkpoints.export import open_network
 
     network, description = open_network(Path(path).expanduser(), best, trust_code)
     network.data_info = description.data  # type: ignore[assignment]

@@ -30,18 +30,18 @@ def fold(*numbers: int) -> int:
     return state
 
 
-def image_keys(seed: int, step: int, rows_B: Tensor) -> Tensor:
+def image_seeds(seed: int, step: int, rows_B: Tensor) -> Tensor:
     """The keys of the given rows of a step's global batch."""
     return mix(mix(rows_B + 1) ^ fold(seed, step))
 
 
-def uniform(keys_B: Tensor, salt: int, shape: Sequence[int] = ()) -> Tensor:
+def uniform(seeds_B: Tensor, salt: int, shape: Sequence[int] = ()) -> Tensor:
     """fp32 values of shape `[B, *shape]`, strictly between 0 and 1."""
-    counters = mix(torch.arange(1, math.prod(shape) + 1, device=keys_B.device))
-    bits = mix(mix(keys_B ^ (salt & MASK))[:, None] ^ counters)
-    return (((bits >> 9).float() + 0.5) / 2**23).view(keys_B.shape[0], *shape)
+    counters = mix(torch.arange(1, math.prod(shape) + 1, device=seeds_B.device))
+    bits = mix(mix(seeds_B ^ (salt & MASK))[:, None] ^ counters)
+    return (((bits >> 9).float() + 0.5) / 2**23).view(seeds_B.shape[0], *shape)
 
 
-def normal(keys_B: Tensor, salt: int, shape: Sequence[int] = ()) -> Tensor:
+def normal(seeds_B: Tensor, salt: int, shape: Sequence[int] = ()) -> Tensor:
     """Standard normal fp32 values of shape `[B, *shape]`."""
-    return math.sqrt(2) * torch.erfinv(2 * uniform(keys_B, salt, shape) - 1)
+    return math.sqrt(2) * torch.erfinv(2 * uniform(seeds_B, salt, shape) - 1)

@@ -15,10 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 from pmoe import folders
-from pmoe.engine import signals
+from pmoe.engine.runtime import signals
 from pmoe.errors import Stopped, UserError
 from pmoe.models.monitor import gates
-from pmoe.models.network import Network
+from pmoe.models.networks.build import Network
 from pmoe.studies import plots
 from pmoe.studies.tables import Row
 from pmoe.studies.trained import Trained

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from pmoe.models.monitor import gates
-from pmoe.models.routers.base import Router, RouterStats, top
-from pmoe.studies.trained import Sample, Trained
+from pmoe.models.routers.base import Router, Routing, top
+from pmoe.studies.trained import Subset, Trained
 
 
-class Routing(NamedTuple):
+class ObservedRouting(NamedTuple):
     """One layer's, on the CPU. A class token is left out."""
 
-    sample: Sample
+    sample: Subset
     grid: tuple[int, int]
     """Rows and columns of patches."""
     gate_BNE: Tensor
@@ -67,7 +67,7 @@ def _grid(patches: int, height: int, width: int) -> tuple[int, int]:
     return best, patches // best
 
 
-def _seen(router: Router, x_BND: Tensor, stats: RouterStats) -> tuple[Tensor, Tensor]:
+def _seen(router: Router, x_BND: Tensor, stats: Routing) -> tuple[Tensor, Tensor]:
     score_BNE = stats.probability_BNE
     if router.config.router == "expert_choice" and router.config.gate not in (None, "experts"):
         score_BNE = router.logits(x_BND if router.norm is None else router.norm(x_BND), None)
@@ -75,7 +75,7 @@ def _seen(router: Router, x_BND: Tensor, stats: RouterStats) -> tuple[Tensor, Te
 
 
 @torch.no_grad()
-def observe(run: Trained, sample: Sample) -> dict[str, Routing]:
+def observe(run: Trained, sample: Subset) -> dict[str, ObservedRouting]:
     """Each MoE layer's routing, by the layer's name."""
     layers = run.network.moe_layers()
     seen: dict[Router, list[tuple[Tensor, Tensor]]] = {layer.router: [] for layer in layers.values()}
@@ -91,17 +91,17 @@ def observe(run: Trained, sample: Sample) -> dict[str, Routing]:
     for name, layer in layers.items():
         gate_BNE, score_BNE = map(torch.cat, zip(*seen[layer.router], strict=True))
         grid = _grid(gate_BNE.shape[1] - skip, *sample.images.shape[2:])
-        result[name] = Routing(sample, grid, gate_BNE[:, skip:], score_BNE[:, skip:])
+        result[name] = ObservedRouting(sample, grid, gate_BNE[:, skip:], score_BNE[:, skip:])
     return result
 
 
-def _found(routing: Routing, key_BN: Tensor, count: int) -> Tensor:
+def _found(routing: ObservedRouting, key_BN: Tensor, count: int) -> Tensor:
     """`[B, E]`: whether a key patch is among an expert's first `count`."""
     index_BEC = top(routing.score_BNE.mT, min(count, key_BN.shape[1]))
     return key_BN[:, None].expand(-1, index_BEC.shape[1], -1).gather(2, index_BEC).any(2)
 
 
-def hit_rates(train: Routing, test: Routing, by_chance: bool = False) -> list[Hits]:
+def hit_rates(train: ObservedRouting, test: ObservedRouting, by_chance: bool = False) -> list[Hits]:
     """With `by_chance`, each test image is scored against another's key cell, which no router can know."""
     key_BN, labels_B = test.key_patches().roll(int(by_chance), 0), test.sample.labels_B
     routed_B = ((test.gate_BNE > 0).any(2) & key_BN).any(1)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from pmoe.data.augment import normalise, to_model_size
-from pmoe.engine.stored import StoredRun
+from pmoe.engine.checkpoints.stored import StoredRun
 
 BATCH = 50
 
 
-class Sample(NamedTuple):
+class Subset(NamedTuple):
     """Unaugmented images at the model's size, on the CPU."""
 
     images: Tensor
@@ -28,18 +28,18 @@ class Trained:
         self.dataset = run.dataset("--shards PATH")
         self.network = run.saved.network().to(device)
 
-    def sample(self, split: str, count: int) -> Sample:
+    def sample(self, split: str, count: int) -> Subset:
         """At most `count` images of a split: always the same ones, and from all over it."""
         source = self.dataset.splits[split]
         ids = np.random.default_rng(0).choice(len(source), min(count, len(source)), replace=False)
         rows = source.read(np.sort(ids))
-        return Sample(
+        return Subset(
             to_model_size(torch.from_numpy(rows.images), self.dataset.info),
             torch.from_numpy(rows.labels).long(),
             None if rows.key_patch is None else torch.from_numpy(rows.key_patch),
         )
 
-    def batches(self, sample: Sample, size: int = BATCH) -> list[tuple[Tensor, Tensor]]:
+    def batches(self, sample: Subset, size: int = BATCH) -> list[tuple[Tensor, Tensor]]:
         """Normalised images and their labels, on the device."""
         images = normalise(sample.images.to(self.device), self.dataset.info)
         return list(zip(images.split(size), sample.labels_B.to(self.device).split(size), strict=True))

@@ -8,17 +8,24 @@ import traceback
 from multiprocessing.connection import wait
 from unittest.mock import patch
 
-from benchmarks.jobs import FORKS, free_port
-from pmoe.engine.config import ParallelConfig
+from pmoe.engine.config.sections import ParallelConfig
+from tests.jobs import FORKS, free_port
 
 # An optimizer imports torch._dynamo when it is made, which takes seconds.
 FORKS.set_forkserver_preload(
-    ["pmoe.engine.loop", "pmoe.data.prepare", "pmoe.studies.report", "torch._dynamo", "pytest", "hypothesis"]
+    [
+        "pmoe.engine.training.loop",
+        "pmoe.data.shards.prepare",
+        "pmoe.studies.report.page",
+        "torch._dynamo",
+        "pytest",
+        "hypothesis",
+    ]
 )
 
 
 def _rank(env, pipe, function, args):
-    from pmoe.engine.world import join
+    from pmoe.engine.runtime.world import join
 
     os.environ.update(env)
     try:

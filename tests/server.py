@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from pmoe.data import download
+from pmoe.data.shards import download
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pmoe import text
 from pmoe.data.images import ENDINGS
-from pmoe.data.manifest import MAX_ATTRIBUTES
+from pmoe.data.info import MAX_ATTRIBUTES
 from pmoe.data.sources.files import File
 from pmoe.data.sources.source import split_named
 from pmoe.errors import UserError

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from pmoe import noise
 from pmoe.errors import UserError
+from pmoe.models.context import ParallelContext
 from pmoe.models.plan import Plan
-from pmoe.models.ranks import Ranks
 from pmoe.models.step import new_salt
 
 
@@ -17,9 +17,9 @@ class Experts(nn.Module):
 
     additive = False
     """Slots are independent, and a patch's output is a sum over them, so an exchange may split the work."""
-    needs_keys = False
+    needs_seeds = False
 
-    def __init__(self, count: int, width: int, ranks: Ranks) -> None:
+    def __init__(self, count: int, width: int, ranks: ParallelContext) -> None:
         super().__init__()
         if count < 1 or count % ranks.exchange.size:
             raise UserError(f"{count} experts cannot be split over {ranks.exchange.size} expert ranks")

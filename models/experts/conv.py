@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pmoe.models.context import SINGLE_PROCESS, ParallelContext
 from pmoe.models.experts.base import Experts
 from pmoe.models.norm import EPS, track
+from pmoe.models.ops.permutation import Permutation
 from pmoe.models.plan import Plan, Slots
 from pmoe.models.precision import for_matmul
-from pmoe.models.ranks import ONE_RANK, Ranks
-from pmoe.models.rows import Rows
 
 
 def to_patches(x_BIYX: Tensor, side: int) -> Tensor:
@@ -43,7 +43,7 @@ class ConvExperts(Experts):
         patch: int,
         kernel: int,
         *,
-        ranks: Ranks = ONE_RANK,
+        ranks: ParallelContext = SINGLE_PROCESS,
     ) -> None:
         super().__init__(count, patch * patch * channels, ranks)
         self.channels, self.size, self.patch, self.kernel = channels, size, patch, kernel
@@ -74,9 +74,9 @@ class ConvExperts(Experts):
         row_LMK = self._rows(index_LGC, group, target_AK)
         map_rows = local * groups * group * (area + 1)
         own_L1K = torch.arange(map_rows, map_rows + local * taps, device=row_LMK.device).view(local, 1, taps)
-        rows = Rows.of(torch.cat([row_LMK, own_L1K], 1).flatten(), map_rows + local * taps)
+        rows = Permutation.of(torch.cat([row_LMK, own_L1K], 1).flatten(), map_rows + local * taps)
         outputs = self.bias.shape[1]
-        y, tap_LKO = rows.collect(y_LMW.view(-1, outputs)).split([map_rows, local * taps])
+        y, tap_LKO = rows.unpermute(y_LMW.view(-1, outputs)).split([map_rows, local * taps])
 
         # The background fills the taps that land on the map and that no routed pixel has filled.
         row_RK = row_LMK.flatten(0, 1)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pmoe.models.context import SINGLE_PROCESS, ParallelContext
 from pmoe.models.experts.base import Experts
-from pmoe.models.experts.fused import DERIVATIVES, Activation, FusedMlp
+from pmoe.models.ops.fused_mlp import DERIVATIVES, Activation, FusedMlp
 from pmoe.models.plan import Plan, Slots
 from pmoe.models.precision import for_matmul
-from pmoe.models.ranks import ONE_RANK, Ranks
 from pmoe.models.step import Dropout
 
 
@@ -42,7 +42,7 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class Mlp(nn.Module):
-    """One expert as a plain module: the dense twin, and the shared expert."""
+    """One expert as a plain module: the dense baseline, and the shared expert."""
 
     def __init__(
         self, width: int, hidden: int, outputs: int, activation: Activation = F.gelu, dropout: float = 0
@@ -51,8 +51,8 @@ class Mlp(nn.Module):
         self.fc1, self.fc2 = linear(width, hidden), linear(hidden, outputs)
         self.activation, self.dropout = activation, Dropout(dropout)
 
-    def forward(self, x: Tensor, keys_B: Tensor | None = None) -> Tensor:
-        return self.fc2(self.dropout(self.activation(self.fc1(x)), keys_B))
+    def forward(self, x: Tensor, seeds_B: Tensor | None = None) -> Tensor:
+        return self.fc2(self.dropout(self.activation(self.fc1(x)), seeds_B))
 
 
 def _affine(x_LMD: Tensor, weight_LDH: Tensor, bias_LH: Tensor | None) -> Tensor:
@@ -72,7 +72,7 @@ class MlpExperts(Experts):
         hidden: int,
         outputs: int | None = None,
         *,
-        ranks: Ranks = ONE_RANK,
+        ranks: ParallelContext = SINGLE_PROCESS,
         activation: Activation = F.gelu,
         dropout: float = 0,
         bias: bool = True,
@@ -83,19 +83,19 @@ class MlpExperts(Experts):
         self.w2 = self.normal(hidden, self.outputs, std=hidden**-0.5)
         self.b1 = nn.Parameter(torch.zeros(len(self.held), hidden)) if bias else None
         self.b2 = nn.Parameter(torch.zeros(len(self.held), self.outputs)) if bias else None
-        self.activation, self.dropout, self.needs_keys = activation, Dropout(dropout), dropout > 0
+        self.activation, self.dropout, self.needs_seeds = activation, Dropout(dropout), dropout > 0
 
     def plain(self) -> Mlp:
         return Mlp(self.width, self.hidden, self.outputs, self.activation, self.dropout.rate)
 
     def dispatch(self, x_GSD: Tensor, plan: Plan) -> list[Tensor]:
-        if isinstance(plan, Slots) and plan.keys_EGC is not None:
-            return [plan.dispatch(x_GSD), plan.keys_EGC]
+        if isinstance(plan, Slots) and plan.seeds_EGC is not None:
+            return [plan.dispatch(x_GSD), plan.seeds_EGC]
         return [plan.dispatch(x_GSD)]
 
-    def forward(self, patches: int, x_LGCD: Tensor, keys_LGC: Tensor | None = None) -> Tensor:
+    def forward(self, patches: int, x_LGCD: Tensor, seeds_LGC: Tensor | None = None) -> Tensor:
         hidden_LMH = self.activation(_affine(x_LGCD.flatten(1, 2), self.w1, self.b1))
-        hidden_LMH = self.dropout(hidden_LMH, None if keys_LGC is None else keys_LGC.flatten(1))
+        hidden_LMH = self.dropout(hidden_LMH, None if seeds_LGC is None else seeds_LGC.flatten(1))
         return _affine(hidden_LMH, self.w2, self.b2).unflatten(1, x_LGCD.shape[1:3])
 
     def combine(self, y: Tensor, plan: Plan, patches: int) -> Tensor:
@@ -109,7 +109,7 @@ class MlpExperts(Experts):
         patches, gate_LGC = x_GSD.shape[1], plan.gate_EGC.to(x_GSD.dtype)
         weights = [None if value is None else for_matmul(value) for value in (self.w1, self.b1, self.w2)]
         y_TO = FusedMlp.apply(
-            x_GSD.flatten(0, 1), gate_LGC.flatten(1), *weights, self.activation, *plan.rows(patches)
+            x_GSD.flatten(0, 1), gate_LGC.flatten(1), *weights, self.activation, *plan.permutation(patches)
         )
         if self.b2 is not None:
             y_TO = torch.addmm(y_TO, plan.per_patch(gate_LGC, patches).flatten(1).T, self.b2)

@@ -13,13 +13,13 @@ from torch.nn import functional as F
 
 from pmoe import noise
 from pmoe.models.config import MoEConfig
+from pmoe.models.context import Group, ParallelContext
 from pmoe.models.losses import LOSSES, Scores, Votes
 from pmoe.models.plan import Plan
-from pmoe.models.ranks import Peers, Ranks
 from pmoe.models.step import Dropout, Step, new_salt
 
 
-class RouterStats(NamedTuple):
+class Routing(NamedTuple):
     """One layer's routing of one batch. Only `loss` carries a gradient."""
 
     loss: Tensor
@@ -27,7 +27,7 @@ class RouterStats(NamedTuple):
     losses: dict[str, Tensor]
     probability_BNE: Tensor
     plan: Plan
-    asked_E: Tensor | None = None
+    tokens_per_expert_E: Tensor | None = None
     """Where patches choose: how many chose each expert, before any were dropped."""
 
 
@@ -52,7 +52,7 @@ class Router(nn.Module):
     capacity_factor = 1.0
     """Unless the recipe gives one."""
 
-    def __init__(self, config: MoEConfig, width: int, patches: int, ranks: Ranks) -> None:
+    def __init__(self, config: MoEConfig, width: int, patches: int, ranks: ParallelContext) -> None:
         super().__init__()
         self.config, self.patches, self.ranks, self.salt = config, patches, ranks, new_salt()
         self.capacity_factor = config.capacity_factor or self.capacity_factor
@@ -62,29 +62,29 @@ class Router(nn.Module):
         self.norm = nn.LayerNorm(width) if config.input_norm else None
         self.dropout = Dropout(config.input_dropout)
         self.weight = nn.Parameter(torch.randn(self.outputs(), width) * (config.router_std or 0.02))
-        weights = self.usual_losses() | config.losses.model_dump(exclude_none=True)
+        weights = self.default_losses() | config.losses.model_dump(exclude_none=True)
         self.loss_weights = {name: weight for name, weight in weights.items() if weight}
         # With one patch an image there is nothing to balance inside an image: balance the whole batch.
-        self.loss_peers = ranks.everyone if patches == 1 else Peers()
+        self.loss_peers = ranks.everyone if patches == 1 else Group()
 
     def outputs(self) -> int:
         return self.config.experts
 
-    def usual_losses(self) -> dict[str, float]:
+    def default_losses(self) -> dict[str, float]:
         return {}
 
-    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, RouterStats]:
+    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, Routing]:
         """The plan for fp32 patches. `step` is None in evaluation."""
         raise NotImplementedError
 
-    def after_step(self, stats: list[RouterStats]) -> None:
+    def after_step(self, stats: list[Routing]) -> None:
         """Called after each optimizer step, with the stats of its micro-batches."""
 
-    def forward(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, RouterStats]:
+    def forward(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, Routing]:
         x_BND = x_BND.float()
         if self.norm is not None:
             x_BND = F.layer_norm(x_BND, x_BND.shape[2:], self.norm.weight.float(), self.norm.bias.float())
-        return self.route(self.dropout(x_BND, step.keys_B if step else None), step)
+        return self.route(self.dropout(x_BND, step.seeds_B if step else None), step)
 
     @property
     def group(self) -> int:
@@ -122,12 +122,12 @@ class Router(nn.Module):
         return self.grouped(self.tempered(x_BND @ self.weight.float().T, step))
 
     def to_choose_by(self, scores_GSE: Tensor, step: Step | None) -> Tensor:
-        """Uniform scores all tie, so during the warm-up the choice is made by lot."""
+        """Uniform scores all tie, so during the warm-up the choice is made at random."""
         released = self.released(step)
         if released is None or step is None:
             return scores_GSE
         shape_NE = (scores_GSE.shape[1] // self.group, scores_GSE.shape[2])
-        lots_GSE = self.grouped(noise.uniform(step.keys_B, self.salt + 1, shape_NE))
+        lots_GSE = self.grouped(noise.uniform(step.seeds_B, self.salt + 1, shape_NE))
         return scores_GSE + (1 - released) * lots_GSE
 
     def finish(
@@ -138,8 +138,8 @@ class Router(nn.Module):
         choices: float,
         capacity: int,
         votes: Votes | None = None,
-        asked_E: Tensor | None = None,
-    ) -> tuple[Plan, RouterStats]:
+        tokens_per_expert_E: Tensor | None = None,
+    ) -> tuple[Plan, Routing]:
         """Adds the losses, in training, and the stats to a plan."""
         losses, total = {}, logits_GSE.new_zeros(())
         if self.training and self.loss_weights:
@@ -152,4 +152,4 @@ class Router(nn.Module):
         _, patches, experts = logits_GSE.shape
         probability_BNE = probability_GSE.detach().reshape(-1, patches // self.group, experts)
         detached = type(plan)(*[value if value is None else value.detach() for value in plan])  # type: ignore[arg-type]
-        return plan, RouterStats(total, losses, probability_BNE, detached, asked_E)
+        return plan, Routing(total, losses, probability_BNE, detached, tokens_per_expert_E)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from pmoe.models.plan import Plan, Slots
-from pmoe.models.routers.base import Router, RouterStats, top
+from pmoe.models.routers.base import Router, Routing, top
 from pmoe.models.step import Step
 
 
 class ExpertChoice(Router):
     capacity_factor = 2.0
 
-    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, RouterStats]:
+    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, Routing]:
         logits_GSE = self.logits(x_BND, step)
         _, patches, experts = logits_GSE.shape
         probability_GSE = logits_GSE.softmax(2)

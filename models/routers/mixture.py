@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from pmoe.models.plan import Plan, Slots
-from pmoe.models.routers.base import Router, RouterStats
+from pmoe.models.routers.base import Router, Routing
 from pmoe.models.step import Step
 
 
 class Mixture(Router):
-    def usual_losses(self) -> dict[str, float]:
+    def default_losses(self) -> dict[str, float]:
         return {"kl": 0.01}
 
-    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, RouterStats]:
+    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, Routing]:
         logits_GSE = self.logits(x_BND, step)
         groups, patches, experts = logits_GSE.shape
         probability_GSE = logits_GSE.softmax(2)

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pmoe.models.config import MoEConfig
+from pmoe.models.context import ParallelContext
 from pmoe.models.plan import Blend, Plan
-from pmoe.models.ranks import Ranks
-from pmoe.models.routers.base import Router, RouterStats
+from pmoe.models.routers.base import Router, Routing
 from pmoe.models.step import Step
 
 
 class Soft(Router):
-    def __init__(self, config: MoEConfig, width: int, patches: int, ranks: Ranks) -> None:
+    def __init__(self, config: MoEConfig, width: int, patches: int, ranks: ParallelContext) -> None:
         super().__init__(config, width, patches, ranks)
         self.scale = nn.Parameter(torch.ones(1))
 
@@ -27,7 +27,7 @@ class Soft(Router):
     def outputs(self) -> int:
         return self.config.experts * self.capacity(self.patches)
 
-    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, RouterStats]:
+    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, Routing]:
         cosines = F.normalize(x_BND, dim=2) @ F.normalize(self.weight.float(), dim=1).T
         logits = self.tempered(self.scale.float() * cosines, step)
         logits_BNEC, dispatch_BNEC, combine_BNEC = [

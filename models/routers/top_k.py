@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 from pmoe import noise
 from pmoe.models.config import MoEConfig
+from pmoe.models.context import ParallelContext
 from pmoe.models.losses import Votes
 from pmoe.models.plan import Plan, Slots
-from pmoe.models.ranks import Ranks
-from pmoe.models.routers.base import Router, RouterStats, top
+from pmoe.models.routers.base import Router, Routing, top
 from pmoe.models.step import Step
 
 
@@ -20,19 +20,19 @@ class TopK(Router):
     capacity_factor = 1.05
     bias: Tensor
 
-    def __init__(self, config: MoEConfig, width: int, patches: int, ranks: Ranks) -> None:
+    def __init__(self, config: MoEConfig, width: int, patches: int, ranks: ParallelContext) -> None:
         super().__init__(config, width, patches, ranks)
         if config.form == "shazeer":
             self.noise_weight = nn.Parameter(torch.zeros(config.experts, width))
         if config.bias_rate:
             self.register_buffer("bias", torch.zeros(config.experts))
 
-    def usual_losses(self) -> dict[str, float]:
+    def default_losses(self) -> dict[str, float]:
         if self.config.bias_rate:
             return {}
         return dict.fromkeys(("importance", "load"), 0.1 if self.config.form == "shazeer" else 0.005)
 
-    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, RouterStats]:
+    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, Routing]:
         config = self.config
         logits_GSE = self.logits(x_BND, step)
         probability_GSE = logits_GSE.softmax(2)
@@ -40,7 +40,7 @@ class TopK(Router):
         if step is not None and config.form == "shazeer":
             std_GSE = self.grouped(F.softplus(x_BND @ self.noise_weight.float().T) + 0.01)
         if step is not None and config.noise:
-            draw_GSE = self.grouped(noise.normal(step.keys_B, self.salt, (x_BND.shape[1], config.experts)))
+            draw_GSE = self.grouped(noise.normal(step.seeds_B, self.salt, (x_BND.shape[1], config.experts)))
             scale = config.noise * (1 - step.progress) if config.noise_decay else config.noise
             noisy_GSE = logits_GSE + draw_GSE * (
                 scale / config.experts if std_GSE is None else scale * std_GSE
@@ -55,9 +55,9 @@ class TopK(Router):
             gate_GSK = softmax_GSE.gather(2, expert_GSK)
 
         capacity = self.capacity(logits_GSE.shape[1], config.k)
-        plan, asked_E = self._fill(expert_GSK, gate_GSK, capacity)
+        plan, tokens_per_expert_E = self._fill(expert_GSK, gate_GSK, capacity)
         votes = Votes(noisy_GSE, std_GSE, expert_GSK[..., :1])
-        return self.finish(plan, logits_GSE, probability_GSE, config.k, capacity, votes, asked_E)
+        return self.finish(plan, logits_GSE, probability_GSE, config.k, capacity, votes, tokens_per_expert_E)
 
     def _drops_nothing(self) -> bool:
         # One image is far less balanced than the groups that the capacity was meant for.
@@ -84,21 +84,28 @@ class TopK(Router):
         expert_GR, gate_GR = expert_GSK.mT.flatten(1), gate_GSK.mT.flatten(1)
         requests = k * patches
         by_expert_GR = (expert_GR * requests + torch.arange(requests, device=device)).argsort(dim=1)
-        asked_GE = expert_GR.new_zeros(groups, self.config.experts)
-        asked_GE = asked_GE.scatter_add(1, expert_GR, torch.ones_like(expert_GR))
+        tokens_per_expert_GE = expert_GR.new_zeros(groups, self.config.experts)
+        tokens_per_expert_GE = tokens_per_expert_GE.scatter_add(1, expert_GR, torch.ones_like(expert_GR))
         if pooled:
-            capacity = self.ranks.exchange.largest(asked_GE.max())
+            capacity = self.ranks.exchange.largest(tokens_per_expert_GE.max())
 
         slot_C = torch.arange(capacity, device=device)
-        place_GEC = (asked_GE.cumsum(1) - asked_GE)[..., None] + slot_C
+        place_GEC = (tokens_per_expert_GE.cumsum(1) - tokens_per_expert_GE)[..., None] + slot_C
         request = by_expert_GR.gather(1, place_GEC.flatten(1).clamp(max=requests - 1))
         index = request % patches if order_GS is None else order_GS.gather(1, request % patches)
-        gate_GEC = gate_GR.gather(1, request).view_as(place_GEC) * (slot_C < asked_GE[..., None])
-        return Slots(index.view_as(place_GEC).transpose(0, 1), gate_GEC.transpose(0, 1)), asked_GE.sum(0)
+        gate_GEC = gate_GR.gather(1, request).view_as(place_GEC) * (slot_C < tokens_per_expert_GE[..., None])
+        return Slots(
+            index.view_as(place_GEC).transpose(0, 1), gate_GEC.transpose(0, 1)
+        ), tokens_per_expert_GE.sum(0)
 
-    def after_step(self, stats: list[RouterStats]) -> None:
+    def after_step(self, stats: list[Routing]) -> None:
         """Loss-free balancing, DeepSeek-V3."""
         if self.config.bias_rate:
-            asked_E = torch.stack([each.asked_E for each in stats if each.asked_E is not None]).sum(0)
-            asked_E = self.ranks.everyone.sum(asked_E)
-            self.bias += self.config.bias_rate * (asked_E.sum() - asked_E * len(asked_E)).sign()
+            tokens_per_expert_E = torch.stack(
+                [each.tokens_per_expert_E for each in stats if each.tokens_per_expert_E is not None]
+            ).sum(0)
+            tokens_per_expert_E = self.ranks.everyone.sum(tokens_per_expert_E)
+            self.bias += (
+                self.config.bias_rate
+                * (tokens_per_expert_E.sum() - tokens_per_expert_E * len(tokens_per_expert_E)).sign()
+            )

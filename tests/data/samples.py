@@ -12,10 +12,10 @@ import webdataset
 from PIL import Image
 
 from pmoe.data.config import DataConfig
-from pmoe.data.dataset import Batch, open_dataset
-from pmoe.data.manifest import Layout
+from pmoe.data.loading.dataset import Batch, open_dataset
+from pmoe.data.shards.manifest import ImageFormat
+from pmoe.data.shards.writer import write_manifest, write_shard
 from pmoe.data.sources.source import numbered
-from pmoe.data.writer import write_manifest, write_shard
 
 ATTRIBUTES = ["5_o_Clock_Shadow", "Black_Hair", "Blond_Hair", "Eyeglasses", "Smiling", "Young"]
 
@@ -54,7 +54,7 @@ def write_shards(folder, sizes, shape=(3, 4, 4), classes=10, attributes=None):
     if attributes is not None:
         bits = attributes @ 2 ** np.arange(len(ATTRIBUTES))
         samples = [sample._replace(attributes=int(own)) for sample, own in zip(samples, bits, strict=True)]
-    layout = Layout(channels=shape[0], height=shape[1], width=shape[2], raw=True)
+    layout = ImageFormat(channels=shape[0], height=shape[1], width=shape[2], raw=True)
     edges = itertools.pairwise(np.cumsum([0, *sizes]))
     shards = [write_shard(folder / f"{n}.tar", samples[a:b], layout, []) for n, (a, b) in enumerate(edges)]
     names = [] if attributes is None else ATTRIBUTES

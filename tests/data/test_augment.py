@@ -8,7 +8,7 @@ from pmoe.data import randaugment
 from pmoe.data.augment import Augment, normalise, random_crop, random_flip, resized_crop
 from pmoe.data.config import DataConfig
 from pmoe.data.info import DataInfo
-from pmoe.noise import image_keys
+from pmoe.noise import image_seeds
 from tests.data.samples import dataset, noise, steps
 
 INFO = DataInfo(
@@ -19,7 +19,7 @@ ALL = [{"crop": 2, "flip": True}, {"resized_crop": 0.08, "flip": True, "randaugm
 
 
 def keys(count, step=0):
-    return image_keys(0, step, torch.arange(count))
+    return image_seeds(0, step, torch.arange(count))
 
 
 def test_normalising_matches_torchvision():

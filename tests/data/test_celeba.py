@@ -4,7 +4,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from pmoe.data.prepare import prepare
+from pmoe.data.shards.prepare import prepare
 from pmoe.errors import UserError
 from tests.data.samples import ATTRIBUTES, by_webdataset, dataset, encoded, noise, whole, write_files
 

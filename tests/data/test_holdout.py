@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pmoe.data.holdout import by_content
-from pmoe.data.index import index
-from pmoe.data.prepare import prepare
+from pmoe.data.shards.index import index
+from pmoe.data.shards.prepare import prepare
 from pmoe.errors import UserError
 from tests.data.samples import dataset, encoded, files_by_split, noise, photos, whole, write_files, write_tar
 

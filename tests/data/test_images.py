@@ -11,9 +11,9 @@ from PIL import Image, ImageOps
 
 from pmoe.data import images
 from pmoe.data.augment import load_image
-from pmoe.data.index import index
-from pmoe.data.prepare import prepare
-from pmoe.data.verify import verify
+from pmoe.data.shards.index import index
+from pmoe.data.shards.prepare import prepare
+from pmoe.data.shards.verify import verify
 from pmoe.errors import UserError
 from tests.data.samples import dataset, encoded, files_by_split, noise, photos, whole, write_files, write_tar
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import webdataset
 
-from pmoe.data.index import index
-from pmoe.data.verify import verify
+from pmoe.data.shards.index import index
+from pmoe.data.shards.verify import verify
 from pmoe.errors import UserError
 from tests.data.samples import dataset, encoded, noise, whole, write_shards, write_tar
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pmoe.data import labels
-from pmoe.data.index import index
+from pmoe.data.shards import labels
+from pmoe.data.shards.index import index
 from pmoe.errors import UserError
 from tests.data.samples import dataset, encoded, noise, whole, write_tar
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pmoe.data.prepare import prepare
+from pmoe.data.shards.prepare import prepare
 from pmoe.data.sources import folder
 from pmoe.errors import UserError
 from tests.data.samples import files_by_split, photos, write_files

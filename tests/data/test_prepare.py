@@ -11,9 +11,9 @@ import pytest
 import torch
 from PIL import Image
 
-from pmoe.data import prepare as preparing
 from pmoe.data.augment import load_image
-from pmoe.data.prepare import prepare
+from pmoe.data.shards import prepare as preparing
+from pmoe.data.shards.prepare import prepare
 from pmoe.data.sources import cifar
 from pmoe.errors import UserError
 from tests.data.samples import by_webdataset, dataset, encoded, noise, whole, write_files, write_tar

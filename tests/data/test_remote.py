@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from pmoe.address import Address
-from pmoe.data import download
 from pmoe.data.config import DataConfig
+from pmoe.data.shards import download
 from pmoe.errors import UserError
 from tests.data.samples import dataset, joined, steps, whole, write_shards
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pmoe.data.order import Order
+from pmoe.data.loading.order import Order
 from pmoe.errors import UserError
 from tests.data.samples import dataset, joined, steps, whole, write_shards
 

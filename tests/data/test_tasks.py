@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import ValidationError
 
-from pmoe.data import tasks
+from pmoe.data.loading import selection
 from pmoe.errors import UserError
 from tests.data.samples import ATTRIBUTES, dataset, joined, noise, steps, whole, write_shards
 
@@ -27,9 +27,9 @@ def test_two_attributes_make_four_classes(faces):
     assert batch.labels.tolist() == (2 * SMILING + GLASSES)[numbers].tolist()
 
 
-@pytest.mark.parametrize("hold_bytes", [0, tasks.HOLD_BYTES])
+@pytest.mark.parametrize("hold_bytes", [0, selection.HOLD_BYTES])
 def test_spurious_hair_colour(faces, monkeypatch, hold_bytes):
-    monkeypatch.setattr(tasks, "HOLD_BYTES", hold_bytes)
+    monkeypatch.setattr(selection, "HOLD_BYTES", hold_bytes)
     data = dataset(faces[0], task="spurious", samples=400)
     train, test = joined(steps(data, 40, 10)), whole(data, "test")
     assert train.groups.bincount().tolist() == [10, 190, 190, 10]

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from pmoe.models.experts.mlp import MlpExperts
 from pmoe.models.layer import MoE
-from pmoe.models.network import Network
+from pmoe.models.networks.build import Network
 
 
 class Head(Network):

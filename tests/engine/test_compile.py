@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from pmoe.engine.exchange import make_ranks
-from pmoe.models.network import Shape, build
+from pmoe.engine.parallel.dispatcher import make_context
+from pmoe.models.networks.build import Shape, build
 from pmoe.models.step import Step
 from tests.engine.test_parity import NETWORKS, ROUTERS, assert_plain_steps, config_of, trajectory
 from tests.ranks import run_ranks
@@ -17,7 +17,7 @@ def traced_whole(world):
     """Through Dynamo and AOTAutograd, where a graph could break, without the cost of generating code."""
     for name, line in TRACED.items():
         config = config_of(line)
-        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_ranks(config, world))
+        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_context(config, world))
         images = torch.randn(4, 1, 32, 32, generator=torch.Generator().manual_seed(world.rank))
         step = Step(torch.arange(4), torch.tensor(3.0), torch.tensor(0.5))
         results = []

@@ -9,11 +9,11 @@ from torch.nn import functional as F
 
 from pmoe import noise
 from pmoe.data.augment import Augment
-from pmoe.data.dataset import open_dataset
-from pmoe.engine.checkpoint import shape_of
-from pmoe.engine.recipe import load_recipe
-from pmoe.engine.trainer import Trainer
-from pmoe.models.network import build
+from pmoe.data.loading.dataset import open_dataset
+from pmoe.engine.checkpoints.checkpoint import shape_of
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.engine.training.trainer import Trainer
+from pmoe.models.networks.build import build
 from pmoe.models.step import Step
 from tests.ranks import run_ranks
 
@@ -46,7 +46,7 @@ ROUTERS = {
     ),
     "per-image head": f"{HEAD} moe.router=top_k moe.form=shazeer {ALL_LOSSES}",
     "top-k conv experts": f"{NETWORKS['wrn']} moe.router=top_k moe.group=2 moe.blocks=[1,2]",
-    "dense twin": "tiny-vit moe.experts=0 parallel.zero=2",
+    "dense baseline": "tiny-vit moe.experts=0 parallel.zero=2",
 }
 
 
@@ -105,7 +105,7 @@ def plain_step(config, state, done):
     network.load_state_dict(state)
     size, parts = config.train.batch_size, config.train.accumulate
     batch = next(dataset.train_batches(size, range(size), done))
-    keys = noise.image_keys(config.run.seed, done, torch.arange(size))
+    keys = noise.image_seeds(config.run.seed, done, torch.arange(size))
     images, targets = Augment(config.data, dataset.info)(batch.images, batch.labels, keys)
     loss, seen = 0, []
     for x, y, k in zip(images.chunk(parts), targets.chunk(parts), keys.chunk(parts), strict=True):

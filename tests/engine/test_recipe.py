@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pmoe.engine.layout import batch_rows, expert_ranks
-from pmoe.engine.recipe import FIELDS, SHIPPED, keys_of, load_recipe, make_config
-from pmoe.engine.schedule import Schedule
+from pmoe.engine.config.layout import batch_rows, expert_ranks
+from pmoe.engine.config.recipe import FIELDS, SHIPPED, keys_of, load_recipe, make_config
+from pmoe.engine.config.schedule import Schedule
 from pmoe.errors import UserError
 from pmoe.launch.keys_command import reference
 

@@ -6,11 +6,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pmoe.data.info import DataInfo
-from pmoe.engine.collectives import traffic
-from pmoe.engine.exchange import AllToAll, make_ranks
-from pmoe.engine.flops import count
-from pmoe.models.network import Shape, build
-from pmoe.models.ranks import Ranks
+from pmoe.engine.parallel.collectives import traffic
+from pmoe.engine.parallel.dispatcher import AllToAllDispatcher, make_context
+from pmoe.engine.training.flops import count
+from pmoe.models.context import ParallelContext
+from pmoe.models.networks.build import Shape, build
 from tests.engine.test_parity import NETWORKS, ROUTERS, config_of, trajectory
 from tests.ranks import run_ranks
 
@@ -38,7 +38,9 @@ def test_a_rank_never_holds_more_than_its_own_experts(line, name):
     assert len({float(expert.sum()) for expert in whole}) == 8
     for rank in range(4):
         with LargestTensor() as largest:
-            part = build(config.model, config.moe, shape, 0, Ranks(AllToAll(4, rank, ""))).state_dict()[name]
+            part = build(
+                config.model, config.moe, shape, 0, ParallelContext(AllToAllDispatcher(4, rank, ""))
+            ).state_dict()[name]
         assert torch.equal(part, whole[2 * rank : 2 * rank + 2])
         assert largest.values == whole.numel() // 4
 
@@ -71,7 +73,7 @@ def test_bf16_and_adamw_on_two_ranks_follow_one_rank_at_every_zero_stage():
 def sent_bytes(world, lines):
     results = []
     for config in map(config_of, lines):
-        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_ranks(config, world))
+        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_context(config, world))
         before = traffic["bytes"]
         network(torch.randn(8, 1, 32, 32)).sum().backward()
         results.append(traffic["bytes"] - before)

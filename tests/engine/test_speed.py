@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from pmoe.data.info import DataInfo
-from pmoe.engine import metrics
-from pmoe.engine.flops import flops_per_image
-from pmoe.engine.loop import train
-from pmoe.engine.recipe import load_recipe
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.engine.monitoring import metrics
+from pmoe.engine.training.flops import flops_per_image
+from pmoe.engine.training.loop import train
 from tests.ranks import run_ranks
 
 

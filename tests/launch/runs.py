@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 import tests.ranks  # noqa: F401  It sets what the fork server imports.
-from benchmarks.jobs import Job, Rank, run_job
-from pmoe.engine import checkpoint, metrics
-from pmoe.engine.recipe import load_recipe
+from pmoe.engine.checkpoints import checkpoint
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.engine.monitoring import metrics
+from tests.jobs import Job, Rank, run_job
 
 QUICK = ("train.steps=4", "train.batch_size=16", "data.test_samples=20")
 ENDLESS = ("train.steps=100000", "eval.every=0")

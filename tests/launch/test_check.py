@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.jobs import Rank, run_job
-from pmoe.engine.adapter import Engine
+from pmoe.engine.training.adapter import Engine
+from tests.jobs import Rank, run_job
 from tests.launch.runs import QUICK, contents, the_message, trained
 
 

@@ -10,9 +10,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.jobs import Rank
-from pmoe.engine import checkpoint, loop, metrics
+from pmoe.engine.checkpoints import checkpoint
+from pmoe.engine.monitoring import metrics
+from pmoe.engine.training import loop
 from pmoe.errors import UserError
+from tests.jobs import Rank
 from tests.launch.runs import contents, losses, saved_steps, stored, the_message, train, trained
 
 VERSION_1 = Path(__file__).parent / "version-1"

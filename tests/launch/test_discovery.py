@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pmoe.engine import hardware, meeting
-from pmoe.engine.hardware import Place
+from pmoe.engine.runtime import devices, rendezvous
+from pmoe.engine.runtime.devices import Place
 from pmoe.errors import UserError
 from pmoe.launch import discovery
 from pmoe.launch.cli import parse
@@ -59,7 +59,7 @@ def test_srun_gives_the_step_s_ranks_and_first_node(env):
 def test_a_shell_is_one_rank(env, variables):
     env.update({name: value for name, value in variables.items() if name != "PMI_RANK"})
     discovery.adopt()
-    assert meeting.world_size() == 1
+    assert rendezvous.world_size() == 1
 
 
 def test_torchrun_inside_slurm_keeps_its_own_ranks(env):
@@ -94,7 +94,7 @@ def test_ranks_agree_on_a_new_name_in_a_store_that_a_killed_job_used():
     store, names = dist.HashStore(), []
 
     def meet(rank):
-        names.append(meeting._fresh_name(store, rank, 3, 60))
+        names.append(rendezvous._fresh_name(store, rank, 3, 60))
 
     for _ in range(2):
         # Rank 0 comes last, so that the others would find the old name if they could.
@@ -114,8 +114,8 @@ def place(host="a", node="0", cores="0", gpu=None):
 
 @pytest.mark.parametrize(("hosts", "together"), [("aaaa", 4), ("aaaabbbb", 4), ("aaaabb", 2), ("abab", 1)])
 def test_expert_groups_can_stay_inside_a_node(hosts, together):
-    assert hardware.node_ranks([place(host) for host in hosts]) == together
-    assert hardware.node_ranks([place(node=node) for node in hosts]) == together
+    assert devices.node_ranks([place(host) for host in hosts]) == together
+    assert devices.node_ranks([place(node=node) for node in hosts]) == together
 
 
 def places_seeing(monkeypatch, shown):
@@ -130,8 +130,8 @@ def places_seeing(monkeypatch, shown):
             "get_device_properties",
             lambda device, gpus=gpus: SimpleNamespace(uuid=gpus[device.index]),
         )
-        places.append(hardware.here(rank, hardware.pick_device("auto")))
-    hardware.check_gpus(places)
+        places.append(devices.here(rank, devices.pick_device("auto")))
+    devices.check_gpus(places)
     return "".join(each.gpu for each in places)
 
 
@@ -150,7 +150,7 @@ def test_more_ranks_than_gpus_are_refused(env, monkeypatch, shown, told):
 
 def test_a_node_without_a_gpu_is_refused_beside_one_with():
     with pytest.raises(UserError, match="on b sees no GPU"):
-        hardware.check_gpus([place(gpu="w"), place("b")])
+        devices.check_gpus([place(gpu="w"), place("b")])
 
 
 def test_ranks_share_physical_cores_within_the_quota(env, monkeypatch, tmp_path):
@@ -158,19 +158,19 @@ def test_ranks_share_physical_cores_within_the_quota(env, monkeypatch, tmp_path)
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(hardware, "SYSTEM", tmp_path)
+    monkeypatch.setattr(devices, "SYSTEM", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(24)), raising=False)
     for cpu in range(24):
         write(f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list", f"{cpu % 12},{cpu % 12 + 12}\n")
-    unbound = [hardware.here(0, torch.device("cpu"))] * 3
-    assert hardware.threads([*unbound, place("elsewhere")], 0) == 4
-    assert hardware.threads([place(cores="012"), place(cores="3")], 0) == 3
+    unbound = [devices.here(0, torch.device("cpu"))] * 3
+    assert devices.threads([*unbound, place("elsewhere")], 0) == 4
+    assert devices.threads([place(cores="012"), place(cores="3")], 0) == 3
     write("fs/cgroup/cpu.max", "600000 100000\n")
-    assert hardware.threads(unbound, 0) == 2
+    assert devices.threads(unbound, 0) == 2
     env["OMP_NUM_THREADS"] = "1"
-    assert hardware.threads(unbound, 0) == 1
+    assert devices.threads(unbound, 0) == 1
     env["TORCHELASTIC_RUN_ID"] = "none"
-    assert hardware.threads(unbound, 0) == 2
+    assert devices.threads(unbound, 0) == 2
 
 
 PTY = TASK | {"SLURM_PTY_PORT": "4000", "SLURM_PROCID": "0"}
@@ -198,14 +198,14 @@ def test_a_step_started_from_a_slurm_shell_is_a_job_and_the_shell_is_not(env, mo
     env.update(PTY | {"SLURM_TASK_PID": str(task)})
     del env["PMI_RANK"]
     discovery.adopt()
-    assert meeting.world_size() == size
+    assert rendezvous.world_size() == size
 
 
 def test_a_task_that_srun_gave_a_terminal_is_a_rank(env, monkeypatch):
     monkeypatch.setattr(os, "isatty", lambda _: True)
     env.update(PTY | {"SLURM_TASK_PID": str(os.getpid())})
     discovery.adopt()
-    assert meeting.world_size() == 8
+    assert rendezvous.world_size() == 8
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_a_gpu_that_cuda_cannot_start_on_is_refused_unless_the_cpu_is_asked_for(
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(warnings.warn(warning, stacklevel=1)))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     with pytest.raises(UserError, match=r"too old.* parallel\.device=cpu or CUDA_VISIBLE_DEVICES=-1"):
-        hardware.pick_device("auto")
-    assert hardware.pick_device("cpu").type == "cpu"
+        devices.pick_device("auto")
+    assert devices.pick_device("cpu").type == "cpu"
     env["CUDA_VISIBLE_DEVICES"] = "-1"
-    assert hardware.pick_device("auto").type == "cpu"
+    assert devices.pick_device("auto").type == "cpu"

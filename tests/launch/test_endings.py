@@ -9,14 +9,16 @@ import time
 import pytest
 import torch
 
-from benchmarks.faults import Trial
-from benchmarks.jobs import Job, Rank, run_job
-from benchmarks.wire import Unavailable, system
-from pmoe.data.prepare import prepare
-from pmoe.engine import metrics, signals, watch
-from pmoe.engine.trainer import Trainer
+from pmoe.data.shards.prepare import prepare
+from pmoe.engine import watch
+from pmoe.engine.monitoring import metrics
+from pmoe.engine.runtime import signals
+from pmoe.engine.training.trainer import Trainer
 from pmoe.errors import UserError
+from tests.faults import Trial
+from tests.jobs import Job, Rank, run_job
 from tests.launch.runs import argv, endless, losses, saved_steps, stored, the_message, train, trained
+from tests.namespaces import Unavailable, system
 
 
 def at_step(step, action):
@@ -184,7 +186,7 @@ def test_a_frozen_rank_is_given_up_but_a_slow_one_is_not(tmp_path):
 
 
 def stall_before_deepspeed_reduces():
-    from pmoe.engine.adapter import Engine
+    from pmoe.engine.training.adapter import Engine
 
     # With no sharded experts and no BatchNorm, the next collective is on one of DeepSpeed's own groups.
     Engine.backward = lambda *_: time.sleep(600)

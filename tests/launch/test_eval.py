@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from benchmarks.jobs import run_job
 from pmoe.data.augment import normalise
-from pmoe.data.dataset import open_dataset
-from pmoe.engine import checkpoint
+from pmoe.data.loading.dataset import open_dataset
+from pmoe.engine.checkpoints import checkpoint
+from tests.jobs import run_job
 from tests.launch.runs import the_message, trained
 
 KEYS = "data.validation=37", "train.batch_size=8", "train.ema=0.5", "eval.every=1", "moe.router=top_k"

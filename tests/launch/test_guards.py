@@ -8,12 +8,12 @@ import signal
 import pytest
 import torch
 
-from benchmarks.jobs import Rank, run_job
-from pmoe.data.dataset import open_dataset
-from pmoe.data.prepare import prepare
-from pmoe.engine import checkpoint, run_folder
-from pmoe.engine.trainer import Trainer
+from pmoe.data.loading.dataset import open_dataset
+from pmoe.data.shards.prepare import prepare
+from pmoe.engine.checkpoints import checkpoint, run_folder
+from pmoe.engine.training.trainer import Trainer
 from pmoe.errors import UserError
+from tests.jobs import Rank, run_job
 from tests.launch.runs import (
     contents,
     endless,

@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.jobs import Rank, free_port, run_job, wait_for
-from benchmarks.wire import ADDRESSES, Unavailable, two_nodes
+from tests.jobs import Rank, free_port, run_job, wait_for
 from tests.launch.runs import ENDLESS, argv, losses, saved_steps, trained
+from tests.namespaces import ADDRESSES, Unavailable, two_nodes
 
 BIN = Path(sys.executable).parent
 STEPS = 4

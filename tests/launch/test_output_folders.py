@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.jobs import Job, Rank, run_job, wait_for
 from pmoe import folders
-from pmoe.data import prepare as preparing
-from pmoe.data.index import index
+from pmoe.data.shards import prepare as preparing
+from pmoe.data.shards.index import index
 from pmoe.errors import UserError
 from tests.data.samples import encoded, noise, photos, write_files, write_tar
+from tests.jobs import Job, Rank, run_job, wait_for
 from tests.launch.runs import QUICK, contents, refused, saved_steps, succeeded, the_message, train, trained
 
 COMMANDS = {

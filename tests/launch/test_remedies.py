@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 
-from benchmarks.jobs import run_job
-from pmoe.data.index import index
-from pmoe.engine import checkpoint, metrics
+from pmoe.data.shards.index import index
+from pmoe.engine.checkpoints import checkpoint
+from pmoe.engine.monitoring import metrics
 from pmoe.errors import UserError
+from tests.jobs import run_job
 from tests.launch.runs import argv, contents, refused, saved_steps, succeeded, the_message, train, trained
 
 

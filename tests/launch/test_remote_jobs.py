@@ -8,9 +8,9 @@ import signal
 
 import pytest
 
-from benchmarks.jobs import Job, run_job
 from pmoe.address import Address
 from tests.data.samples import write_shards
+from tests.jobs import Job, run_job
 from tests.launch.runs import QUICK, argv, contents, saved_steps, succeeded, the_message, trained
 
 URL = "http://ann:hush1@127.0.0.1:9/shards?token=hush2"

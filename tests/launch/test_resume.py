@@ -6,9 +6,11 @@ import shutil
 import pytest
 import torch
 
-from pmoe.data.dataset import open_dataset
-from pmoe.engine import checkpoint, loop, metrics
-from pmoe.engine.trainer import Trainer
+from pmoe.data.loading.dataset import open_dataset
+from pmoe.engine.checkpoints import checkpoint
+from pmoe.engine.monitoring import metrics
+from pmoe.engine.training import loop
+from pmoe.engine.training.trainer import Trainer
 from tests.launch.runs import losses, recipe, stored, trained
 from tests.ranks import run_ranks
 

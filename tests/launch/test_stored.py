@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 import pmoe
-from pmoe.data.prepare import prepare
-from pmoe.engine import checkpoint
-from pmoe.engine.export import export
-from pmoe.engine.recipe import parse_overrides
-from pmoe.engine.stored import open_run
+from pmoe.data.shards.prepare import prepare
+from pmoe.engine.checkpoints import checkpoint
+from pmoe.engine.checkpoints.export import export
+from pmoe.engine.checkpoints.stored import open_run
+from pmoe.engine.config.recipe import parse_overrides
 from pmoe.errors import UserError
 from tests.data.samples import dataset, encoded, files_by_split, noise, photos, write_files
 from tests.launch.runs import contents, endless, in_folder, refused, saved_steps, succeeded, trained

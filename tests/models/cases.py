@@ -8,8 +8,8 @@ import torch
 from hypothesis import assume
 
 from pmoe import noise
-from pmoe.engine.loop import train
-from pmoe.engine.recipe import load_recipe
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.engine.training.loop import train
 from pmoe.models.config import MoEConfig
 from pmoe.models.step import Step
 from tests.models.reference import Reference
@@ -47,7 +47,9 @@ def train_all(world, *lines):
 
 
 def step_for(images, number=100.0, progress=0.25, seed=0):
-    return Step(noise.image_keys(seed, 0, torch.arange(images)), torch.tensor(number), torch.tensor(progress))
+    return Step(
+        noise.image_seeds(seed, 0, torch.arange(images)), torch.tensor(number), torch.tensor(progress)
+    )
 
 
 def random_config(rng: random.Random, fixed, scene, experts, **more):
@@ -133,8 +135,8 @@ def assert_equals_reference(layer, x, step, form):
         assert_close(stats.losses[name], value, name)
     for name, value in layer.named_buffers():
         assert_close(value, reference.buffers[name], name)
-    if stats.asked_E is not None:
-        assert stats.asked_E.tolist() == reference.asked
+    if stats.tokens_per_expert_E is not None:
+        assert stats.tokens_per_expert_E.tolist() == reference.asked
 
     direction = torch.randn(y.shape)
     ((y * direction).sum() + stats.loss).backward()

@@ -61,7 +61,7 @@ class Reference:
             x = (x - x.mean(2, keepdim=True)) / (x.var(2, correction=0, keepdim=True) + 1e-5).sqrt()
             x = x * self.weights["router.norm.weight"] + self.weights["router.norm.bias"]
         if self.step and self.config.input_dropout:
-            kept = self.layer.router.dropout(torch.ones(x.shape), self.step.keys_B) > 0
+            kept = self.layer.router.dropout(torch.ones(x.shape), self.step.seeds_B) > 0
             x = x * kept / (1 - self.config.input_dropout)
         return x
 
@@ -71,8 +71,8 @@ class Reference:
         size, shape = self.group * patches, (patches, self.experts)
         draws = lots = torch.zeros(images, *shape)
         if self.step:
-            draws = noise.normal(self.step.keys_B, self.layer.router.salt, shape)
-            lots = noise.uniform(self.step.keys_B, self.layer.router.salt + 1, shape) * (1 - self.released)
+            draws = noise.normal(self.step.seeds_B, self.layer.router.salt, shape)
+            lots = noise.uniform(self.step.seeds_B, self.layer.router.salt + 1, shape) * (1 - self.released)
         rows, groups = [], []
         for inputs, draw, lot in zip(
             self.router_input(x).reshape(-1, size, width),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pmoe.engine.recipe import keys_of, load_recipe, make_config
+from pmoe.engine.config.recipe import keys_of, load_recipe, make_config
 from pmoe.errors import UserError
 from pmoe.models.config import ROUTERS
 from tests.models.cases import config_of

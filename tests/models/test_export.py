@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 import pmoe
 from pmoe.data.augment import normalise
 from pmoe.data.config import DataConfig
-from pmoe.data.dataset import open_dataset
-from pmoe.engine import metrics
-from pmoe.engine.export import export
-from pmoe.engine.trainer import Trainer
+from pmoe.data.loading.dataset import open_dataset
+from pmoe.engine.checkpoints.export import export
+from pmoe.engine.monitoring import metrics
+from pmoe.engine.training.trainer import Trainer
 from pmoe.errors import UserError
 from pmoe.launch.cli import parse
 from tests.models.cases import config_of, train_all

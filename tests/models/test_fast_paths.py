@@ -7,13 +7,12 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from pmoe.models import winograd
-from pmoe.models.experts import fused
+from pmoe.models.context import Group
 from pmoe.models.experts.base import Experts
 from pmoe.models.experts.mlp import MlpExperts
 from pmoe.models.norm import BatchNorm
+from pmoe.models.ops import fused_mlp, winograd
 from pmoe.models.plan import Slots
-from pmoe.models.ranks import Peers
 
 
 def with_gradients(y, inputs):
@@ -50,8 +49,8 @@ def test_a_wide_conv_takes_winograd_and_compiles_whole():
 @pytest.mark.parametrize("activation", [F.gelu, F.relu])
 @pytest.mark.parametrize("tile_bytes", [1, 3000, 2**30])
 def test_the_fused_experts_equal_the_plain_ones_in_any_tiles(monkeypatch, hidden, activation, tile_bytes):
-    monkeypatch.setattr(fused, "TILE_BYTES", tile_bytes)
-    monkeypatch.setattr(fused, "MIN_TILE_SLOTS", 5)
+    monkeypatch.setattr(fused_mlp, "TILE_BYTES", tile_bytes)
+    monkeypatch.setattr(fused_mlp, "MIN_TILE_SLOTS", 5)
     torch.manual_seed(0)
     experts = MlpExperts(5, 6, hidden, activation=activation).double()
     for bias in (experts.b1, experts.b2):
@@ -68,7 +67,7 @@ def test_batch_norm_equals_torchs():
     torch.manual_seed(0)
     x = (torch.randn(6, 5, 4, 4, dtype=torch.float64) * 2 + 3).requires_grad_()
     results = []
-    for norm in (BatchNorm(5, Peers()).double(), nn.BatchNorm2d(5, 1e-3).double()):
+    for norm in (BatchNorm(5, Group()).double(), nn.BatchNorm2d(5, 1e-3).double()):
         results.append(
             (*with_gradients(norm(x), [x, *norm.parameters()]), norm.running_mean, norm.running_var)
         )

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pmoe.models.config import ROUTERS
-from pmoe.models.network import Shape, build
+from pmoe.models.networks.build import Shape, build
 from tests.models.cases import config_of, step_for
 
 SMALL = Shape(3, 16, 16, 2)
@@ -186,12 +186,14 @@ def test_recomputation_changes_nothing(case):
         loss, (stats,) = loss_of(network, images(4), step_for(4))
         loss.backward()
         assert len(calls) == 1 + recompute
-        results.append((loss, stats.losses, stats.asked_E, [p.grad for p in network.parameters()]))
+        results.append(
+            (loss, stats.losses, stats.tokens_per_expert_E, [p.grad for p in network.parameters()])
+        )
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_stochastic_depth_drops_whole_images_at_a_rate_that_rises_with_depth():
-    network, keys = network_of(f"{VIT} model.depth=3 model.drop_path=0.5"), step_for(4000).keys_B
+    network, keys = network_of(f"{VIT} model.depth=3 model.drop_path=0.5"), step_for(4000).seeds_B
     for block, rate in zip(network.blocks, (0, 0.25, 0.5), strict=True):
         kept = block.drop_path1(torch.ones(4000, 2, 3), keys).flatten(1)
         assert (kept == kept[:, :1]).all()

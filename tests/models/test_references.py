@@ -7,10 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pmoe.models.context import SINGLE_PROCESS
 from pmoe.models.experts.mlp import MlpExperts
 from pmoe.models.layer import MoE
-from pmoe.models.ranks import ONE_RANK
-from pmoe.models.wrn import PatchMoE
+from pmoe.models.networks.wrn import PatchMoE
 from tests.models.cases import (
     ROUTERS,
     SCENES,
@@ -58,7 +58,7 @@ def test_the_sparse_conv_layer_equals_the_masked_form(router, scene, seed):
     experts, side, kernel = rng.choice([1, 2, 4]), rng.choice([1, 2, 3]), rng.choice([1, 3, 5])
     size = (side * rng.choice([1, 2, 3]), side * rng.choice([2, 3]))
     config = random_config(rng, ROUTERS[router], scene, experts, patch=side, kernel=kernel)
-    layer = PatchMoE(config, 4, size, ONE_RANK)
+    layer = PatchMoE(config, 4, size, SINGLE_PROCESS)
     images = config.group * rng.choice([1, 1, 2])
     z = stage(layer, scene, lattice(images, 4, *size))
     assert_equals_reference(layer, z, random_step(rng, images), Reference.masked_conv_layer)

@@ -1,4 +1,4 @@
-"""Facts about routing, small enough to work out on paper."""
+"""Metadata about routing, small enough to work out on paper."""
 
 import math
 

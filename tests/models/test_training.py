@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from pmoe.data.dataset import open_dataset
-from pmoe.engine import metrics
-from pmoe.engine.checkpoint import find, shape_of
-from pmoe.engine.trainer import Trainer
+from pmoe.data.loading.dataset import open_dataset
+from pmoe.engine.checkpoints.checkpoint import find, shape_of
+from pmoe.engine.monitoring import metrics
+from pmoe.engine.training.trainer import Trainer
 from pmoe.models.config import ROUTERS
-from pmoe.models.network import build
+from pmoe.models.networks.build import build
 from tests.models.cases import config_of, train_all
 from tests.ranks import run_ranks
 

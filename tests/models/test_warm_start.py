@@ -15,12 +15,13 @@ from timm.models import save_for_hf
 import pmoe
 from pmoe.data.augment import normalise
 from pmoe.data.info import DataInfo
-from pmoe.engine import checkpoint, metrics
-from pmoe.engine.checkpoint import shape_of
-from pmoe.engine.export import export
-from pmoe.engine.warm_start import open_source, warm_start, with_source_keys
+from pmoe.engine.checkpoints import checkpoint
+from pmoe.engine.checkpoints.checkpoint import shape_of
+from pmoe.engine.checkpoints.export import export
+from pmoe.engine.checkpoints.warm_start import open_source, warm_start, with_source_keys
+from pmoe.engine.monitoring import metrics
 from pmoe.errors import UserError
-from pmoe.models.network import build
+from pmoe.models.networks.build import build
 from tests.models.cases import config_of, train_all
 from tests.ranks import run_ranks
 

@@ -2,8 +2,8 @@ import multiprocessing.forkserver
 
 import pytest
 
-from pmoe.engine.loop import train
-from pmoe.engine.recipe import load_recipe
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.engine.training.loop import train
 from tests.ranks import run_ranks
 
 RECIPES = {

@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pmoe.engine.recipe import load_recipe
-from pmoe.engine.stored import open_run
-from pmoe.models.network import Shape, build
+from pmoe.engine.checkpoints.stored import open_run
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.models.networks.build import Shape, build
 from pmoe.studies.hessian import Curvature, analyse
 from pmoe.studies.trained import Trained
 

@@ -6,13 +6,13 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn import functional as F
 
-from pmoe.engine import metrics
-from pmoe.engine.stored import open_run
+from pmoe.engine.checkpoints.stored import open_run
+from pmoe.engine.monitoring import metrics
 from pmoe.errors import UserError
-from pmoe.studies import figures
-from pmoe.studies.report import write_report
-from pmoe.studies.routing import Routing, hit_rates, observe
-from pmoe.studies.trained import Sample, Trained
+from pmoe.studies.report import figures
+from pmoe.studies.report.page import write_report
+from pmoe.studies.routing import ObservedRouting, hit_rates, observe
+from pmoe.studies.trained import Subset, Trained
 from tests.data.samples import write_shards
 
 CPU = torch.device("cpu")
@@ -42,8 +42,10 @@ def test_hit_rates_equal_a_count_by_hand(collage):
 
 
 def test_a_key_cell_covers_the_patches_that_it_meets():
-    sample = Sample(torch.zeros(1, 1, 32, 32), torch.zeros(1), torch.tensor([[0, 16, 16, 32]]))
-    covered = {grid: Routing(sample, grid, None, None).key_patches().int() for grid in [(2, 4), (3, 3)]}
+    sample = Subset(torch.zeros(1, 1, 32, 32), torch.zeros(1), torch.tensor([[0, 16, 16, 32]]))
+    covered = {
+        grid: ObservedRouting(sample, grid, None, None).key_patches().int() for grid in [(2, 4), (3, 3)]
+    }
     assert covered[2, 4].tolist() == [[0, 0, 1, 1, 0, 0, 0, 0]]
     assert covered[3, 3].tolist() == [[0, 1, 1, 0, 1, 1, 0, 0, 0]]
 

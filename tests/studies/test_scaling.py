@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.profiler import record_function
 
-from pmoe.engine import phases
-from pmoe.engine.flops import Costs
-from pmoe.engine.recipe import load_recipe
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.engine.monitoring import profiling
+from pmoe.engine.training.flops import Costs
 from pmoe.errors import UserError
 from pmoe.launch import cli, scale_command
-from pmoe.studies import scaling
-from pmoe.studies.projection import Cluster, project
+from pmoe.studies.scaling.points import plan
+from pmoe.studies.scaling.projection import Cluster, project
 from tests.ranks import run_ranks
 
 
@@ -48,7 +48,7 @@ def test_a_study_measures_local_points_and_merges_those_of_its_job_scripts(tmp_p
     assert float(two["efficiency"]) == pytest.approx(float(one["step_ms"]) / float(two["step_ms"]))
     # 32 images of 16 patches of 32 floats, four times.
     assert (float(one["all_to_all_mb"]), float(two["all_to_all_mb"])) == (0, 4 * 32 * 16 * 32 * 4 / 1e6)
-    assert all(float(two[f"{phase}_ms"]) > 0 for phase in phases.PHASES)
+    assert all(float(two[f"{phase}_ms"]) > 0 for phase in profiling.PHASES)
     assert float(table["weak", "dense", "2"]["experts_ms"]) == 0
     assert [row["ranks"] for row in rows("projection.csv")][-1] == "1024"
     for name in ("scaling", "phases", "projection"):
@@ -57,7 +57,7 @@ def test_a_study_measures_local_points_and_merges_those_of_its_job_scripts(tmp_p
 
 def test_an_impossible_point_is_refused_before_any_is_run():
     with pytest.raises(UserError, match=r"train\.batch_size=32 cannot be split over 1, 3 ranks"):
-        scaling.plan(load_recipe("tiny-vit"), [1, 3], None, None, 4)
+        plan(load_recipe("tiny-vit"), [1, 3], None, None, 4)
 
 
 def test_backward_time_goes_to_the_phase_of_its_forward():
@@ -66,11 +66,11 @@ def test_backward_time_goes_to_the_phase_of_its_forward():
         backward = staticmethod(lambda ctx, grad: time.sleep(0.05) or grad)
 
     device, x = torch.device("cpu"), torch.ones(3, requires_grad=True)
-    with phases.profiler(device) as profile:
+    with profiling.profiler(device) as profile:
         with record_function("pmoe.routing"):
             y = SlowBackward.apply(x * 2)
         (y * 3).sum().backward()
-    assert phases.milliseconds(profile, device)["routing"] >= 50
+    assert profiling.milliseconds(profile, device)["routing"] >= 50
 
 
 def test_the_projection_adds_computing_and_each_kind_of_traffic_on_its_own_link():

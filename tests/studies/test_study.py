@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from pmoe.errors import UserError
-from pmoe.studies.study import load_study
+from pmoe.studies.sweep.study import load_study
 
 OUT = Path("out")
 

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from pmoe.studies.summary import over_seeds, to_reach
+from pmoe.studies.sweep.summary import over_seeds, to_reach
 from pmoe.studies.tables import write_csv
 
 

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from pmoe import folders
-from pmoe.engine import checkpoint, metrics
+from pmoe.engine.checkpoints import checkpoint
+from pmoe.engine.monitoring import metrics
 from pmoe.errors import UserError
-from pmoe.studies.inference import working_bytes
-from pmoe.studies.study import STUDIES, load_study
-from pmoe.studies.sweep import SWEEP, sweep
+from pmoe.studies.sweep.inference import working_bytes
+from pmoe.studies.sweep.runner import SWEEP, sweep
+from pmoe.studies.sweep.study import STUDIES, load_study
 from tests.data.samples import ATTRIBUTES, noise, write_files, write_shards
 from tests.launch.runs import contents
 from tests.ranks import run_ranks

@@ -1,0 +1,1 @@
+"""From stored samples to batches: which samples, in what order, and reading them."""

@@ -1,0 +1,1 @@
+"""Writing, indexing, verifying and fetching WebDataset shards."""

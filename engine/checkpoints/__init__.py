@@ -1,0 +1,1 @@
+"""Saving and opening runs, exports and pretrained weights."""

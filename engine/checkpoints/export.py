@@ -1,0 +1,166 @@
+"""The export format, and opening a run or an export as a plain network. See docs/inference.md."""
+
+import json
+import logging
+import shutil
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from pmoe import folders
+from pmoe.data.info import DataInfo
+from pmoe.engine.checkpoints.checkpoint import refuse_code, sha256, shape_of
+from pmoe.engine.checkpoints.stored import open_run
+from pmoe.errors import UserError
+from pmoe.models.config import ModelConfig, MoEConfig
+from pmoe.models.networks.build import Network, build
+from pmoe.section import explain
+
+FORMAT, VERSION = "pmoe-export", 1
+CONFIG, WEIGHTS, ONNX = "config.json", "model.safetensors", "model.onnx"
+MAX_CONFIG_BYTES = 2**24
+
+
+class Description(BaseModel):
+    """An export's `config.json`. It holds no path or address of the run."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    step: int
+    model: ModelConfig
+    moe: MoEConfig
+    data: DataInfo
+    sha256: str = ""
+    """Of the weights' file."""
+
+
+def read_json(path: Path) -> dict:
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError("it is over the limit of 16 MiB")
+        fields = json.loads(path.read_bytes())
+        if not isinstance(fields, dict):
+            raise ValueError("it holds no keys")
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"cannot read {path}: {error}; copy it again") from error
+    return fields
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The file is mapped, so only what is then used is read."""
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read {path} as safetensors: {error}; copy it again") from error
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and read_json(folder / CONFIG).get("format") == FORMAT
+
+
+EXPORT = folders.Output("export", is_export, whole=True)
+
+
+def read_export(folder: Path) -> tuple[Description, dict[str, Tensor]]:
+    fields = read_json(folder / CONFIG)
+    if fields.get("version") != VERSION:
+        raise UserError(f"{folder} has format version {fields.get('version')}; upgrade pmoe to open it")
+    try:
+        description = Description.model_validate(fields)
+    except ValidationError as error:
+        raise UserError(f"{folder / CONFIG}: {explain(error)}; upgrade pmoe, or export again") from None
+    tensors = read_tensors(folder / WEIGHTS)
+    if sha256(folder / WEIGHTS) != description.sha256:
+        raise UserError(
+            f"{folder / WEIGHTS} does not match its checksum in {CONFIG}; copy or export it again"
+        )
+    return description, tensors
+
+
+def open_network(path: Path, best: bool = False, trust_code: bool = False) -> tuple[Network, Description]:
+    """The network of an export, a run or one checkpoint: on the CPU, in fp32 and in evaluation mode."""
+    if not is_export(path):
+        if (path / CONFIG).exists() or path.is_file():
+            raise UserError(f"{path} is neither a pmoe export nor a run; give the folder of one")
+        run = open_run(path, best, trust_code)
+        manifest, config = run.saved.manifest, run.config
+        description = Description(step=manifest.step, model=config.model, moe=config.moe, data=manifest.data)
+        return run.saved.network(), description
+    if best:
+        raise UserError(f"{path} is an export, which holds one set of weights; ask a run for its best")
+    description, tensors = read_export(path)
+    refuse_code(path, description.model, trust_code)
+    network = build(description.model, description.moe, shape_of(description.data), seed=0)
+    try:
+        network.load_state_dict(tensors)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split()[:40])
+        raise UserError(f"{path / WEIGHTS} does not fit {CONFIG} ({cause}); export it again") from error
+    return network.eval(), description
+
+
+def export(source: Path, out: Path, best: bool = False, onnx: bool = False, trust_code: bool = False) -> None:
+    """Writes to a new or empty folder, or replaces the export that is there."""
+    if onnx and not find_spec("onnxscript"):
+        raise UserError("--onnx needs more packages; run pip install onnx onnxscript")
+    # A failure leaves an earlier export as it was.
+    with folders.staged(out, EXPORT, last=CONFIG, replace=True) as partial:
+        network, description = open_network(source, best, trust_code)
+        try:
+            _write(network, description, partial)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        if onnx:
+            _write_onnx(network, description.data, partial / ONNX)
+        for stale in (ONNX, f"{ONNX}.data"):
+            (out / stale).unlink(missing_ok=True)
+
+
+def _write(network: Network, description: Description, folder: Path) -> None:
+    # Copies, as safetensors refuses tied weights.
+    state = {
+        name: value.clone(memory_format=torch.contiguous_format)
+        for name, value in network.state_dict().items()
+    }
+    save_file(state, folder / WEIGHTS)
+    description = description.model_copy(update={"sha256": sha256(folder / WEIGHTS)})
+    (folder / CONFIG).write_text(description.model_dump_json(indent=2) + "\n", "utf-8")
+    # safetensors makes its file private to its owner, whatever the umask.
+    shutil.copymode(folder / CONFIG, folder / WEIGHTS)
+
+
+def _write_onnx(network: Network, info: DataInfo, path: Path) -> None:
+    from onnxscript import opset18
+
+    def stable_sort(x, stable=True, dim=-1, descending=False):  # type: ignore[no-untyped-def]
+        """ONNX's TopK breaks ties by index, as the routers do."""
+        return opset18.TopK(x, opset18.Gather(opset18.Shape(x), [dim]), axis=dim, largest=descending)
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    # With an example of one image, torch would fix the batch size at 1.
+    example = torch.zeros(2, *shape_of(info)[:3])
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        try:
+            program = torch.onnx.export(
+                network,
+                (example,),
+                input_names=["images"],
+                output_names=["logits"],
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                custom_translation_table={torch.ops.aten.sort.stable: stable_sort},
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise UserError(f"this network has no ONNX form ({cause}); export it without --onnx") from error
+    assert program is not None
+    # Each node would carry a stack trace with this machine's paths.
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+    program.save(path)

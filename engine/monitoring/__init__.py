@@ -1,0 +1,1 @@
+"""Loggers, throughput and profiling."""

@@ -1,0 +1,1 @@
+"""A job's processes: rendezvous, watchdog, signals and devices."""

@@ -1,0 +1,1 @@
+"""The trainer: its loop, tasks, optimizer, moving average and DeepSpeed adapter."""

@@ -1,0 +1,1 @@
+"""The shipped networks, and how any network is built from a recipe."""

@@ -1,0 +1,1 @@
+"""Strong and weak scaling, measured and projected."""

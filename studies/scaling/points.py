@@ -1,0 +1,131 @@
+"""The points of a scaling study, and where their results are kept. Imports no torch."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pmoe.engine.config import layout
+from pmoe.engine.config.recipe import keys_of, make_config
+from pmoe.engine.config.sections import Config
+from pmoe.errors import UserError
+from pmoe.folders import Output
+from pmoe.studies.tables import Row
+
+VERSION = 1
+DATA = "data_fingerprint"
+LATER_MODEL_KEYS = ("class_token", "norm_after_pool", "activation")
+SCALING = Output(
+    "scaling-study",
+    lambda out: (
+        (out / "points").is_dir() and any([*out.glob("points/*-ranks-*.json"), *out.glob("*-ranks.sbatch")])
+    ),
+)
+
+
+class ScalingPoint(NamedTuple):
+    mode: str
+    """`strong` keeps the global batch, and `weak` each rank's."""
+    series: str
+    spread: int
+    """The size of an expert group, where there are ranks enough."""
+    ranks: int
+    config: Config
+
+    def file(self, out: Path) -> Path:
+        """Named by all that was measured, so that a changed study never reads a stale result."""
+        # Keys that came after this version of the names count only where they are set.
+        unset = {key for key in LATER_MODEL_KEYS if getattr(self.config.model, key) is None}
+        recipe = self.config.model_dump_json(exclude={"model": unset})
+        digest = hashlib.sha256(f"{VERSION} {recipe}".encode()).hexdigest()
+        return out / "points" / f"{self.ranks}-ranks-{digest[:12]}.json"
+
+    def result(self, out: Path) -> Row | None:
+        if not self.file(out).exists():
+            return None
+        return {name: value for name, value in json.loads(self.file(out).read_text()).items() if name != DATA}
+
+
+def plan(
+    config: Config,
+    ranks: Sequence[int],
+    expert_ranks: Sequence[int] | None,
+    experts: Sequence[int] | None,
+    node_ranks: int,
+    images: int = 2**24,
+) -> list[ScalingPoint]:
+    """Every series on every number of ranks. The recipe's batch size is that of the fewest ranks.
+
+    No batch may be larger than the number of training `images`.
+    """
+    size, fewest = config.train.batch_size, min(ranks)
+    _check_batch(config, ranks, experts, images)
+    spreads: list[int | None] = [*expert_ranks] if expert_ranks else [config.parallel.expert_ranks]
+    variants = [(0, None), *itertools.product([n for n in experts or [config.moe.experts] if n], spreads)]
+    # One thread, or a single CPU rank would take all the cores and more ranks could add none.
+    common = keys_of(config) | {"parallel.threads": config.parallel.threads or 1}
+    points = []
+    for mode, (count, spread), world in itertools.product(("strong", "weak"), variants, sorted(set(ranks))):
+        largest = (spread or math.gcd(count, node_ranks)) if count else 1
+        keys = common | {
+            "moe.experts": count,
+            "parallel.expert_ranks": math.gcd(largest, world),
+            "train.batch_size": size if mode == "strong" else size // fewest * world,
+        }
+        point = make_config(keys)
+        layout.expert_ranks(point, world, node_ranks)
+        series = f"{count} experts" + f" over {spread}" * bool(spread) if count else "dense"
+        points.append(ScalingPoint(mode, series, largest, world, point))
+    return points
+
+
+def _check_batch(config: Config, ranks: Sequence[int], experts: Sequence[int] | None, images: int) -> None:
+    """For all points at once, so that the size that it names works for all."""
+    size, most = config.train.batch_size, images // max(ranks) * min(ranks)
+    routed = make_config(keys_of(config), {"moe.experts": max(experts)}) if experts else config
+    unit = layout.batch_unit(routed, math.lcm(*ranks))
+    if size % unit == 0 and size <= most:
+        return
+    listed = ", ".join(map(str, ranks))
+    cause = f"cannot be split over {listed} ranks" if size % unit else f"would grow past the {images} images"
+    if works := min(max(size // unit, 1), most // unit) * unit:
+        raise UserError(f"train.batch_size={size} {cause}; use train.batch_size={works}")
+    raise UserError(f"train.batch_size={size} {cause}, as would any other; give fewer --ranks, or more data")
+
+
+def refuse_other_data(points: Sequence[ScalingPoint], out: Path, fingerprint: str) -> None:
+    for point in points:
+        if point.file(out).exists() and json.loads(point.file(out).read_text()).get(DATA) not in (
+            None,
+            fingerprint,
+        ):
+            raise UserError(
+                f"{out} was measured on other data than is now at data.shards={point.config.data.shards}; "
+                "put that data back, or use another --out"
+            )
+
+
+def pending(points: Sequence[ScalingPoint], out: Path, ranks: int) -> list[ScalingPoint]:
+    """Those still to measure on this many ranks. Points that are the same run count once."""
+    files = {point.file(out): point for point in points if point.ranks == ranks}
+    return [point for file, point in files.items() if not file.exists()]
+
+
+def table(points: Sequence[ScalingPoint], out: Path) -> list[Row]:
+    """The measured points. Efficiency is images/s for each rank, against the series' fewest ranks."""
+    rows = []
+    firsts: dict[tuple[str, str], float] = {}
+    for point in points:
+        if result := point.result(out):
+            each = result["images_per_s"] / point.ranks
+            firsts.setdefault((point.mode, point.series), each)
+            row = {"mode": point.mode, "series": point.series, "ranks": point.ranks}
+            row |= {
+                "expert_ranks": point.config.parallel.expert_ranks,
+                "batch": point.config.train.batch_size,
+            }
+            rows.append(row | {"efficiency": each / firsts[point.mode, point.series]} | result)
+    return rows

@@ -1,0 +1,107 @@
+"""One point of a study, in a worker: train it with the ordinary trainer, then measure it."""
+
+from pmoe.engine.checkpoints.stored import open_run
+from pmoe.engine.config.recipe import keys_of
+from pmoe.engine.config.schedule import Schedule
+from pmoe.engine.monitoring import metrics
+from pmoe.engine.runtime.world import World, join
+from pmoe.engine.training.evaluate import evaluate
+from pmoe.engine.training.flops import flops_per_image
+from pmoe.engine.training.loop import train
+from pmoe.studies.hessian import Curvature
+from pmoe.studies.routing import hit_rates, observe
+from pmoe.studies.sweep.inference import inference_costs
+from pmoe.studies.sweep.result import Evaluation, Result
+from pmoe.studies.sweep.study import Point, StudyConfig
+from pmoe.studies.tables import Row
+from pmoe.studies.trained import Trained
+
+ROUTED_IMAGES = 1000
+
+
+def _join(point: Point, threads: int) -> World:
+    parallel = point.config.parallel
+    return join(parallel.model_copy(update={"threads": parallel.threads or threads}))
+
+
+def _open(point: Point, options: StudyConfig, world: World) -> Trained:
+    """The study names the network, so its code is trusted."""
+    keys = {key: value for key, value in keys_of(point.config).items() if key.startswith("data.")}
+    return Trained(open_run(point.folder, options.best, True, keys), world.device)
+
+
+def measure(point: Point, options: StudyConfig, threads: int) -> Result:
+    world = _join(point, threads)
+    closing = train(point.config, world, quiet=True)
+    run = _open(point, options, world)
+    schedule = Schedule(run.config, run.dataset.counts["train"])
+    evaluations = _evaluations(point, run, schedule, closing["accuracy"])
+    scores = {
+        split: evaluate(run.network, run.dataset, split, run.config, world) for split in run.dataset.counts
+    }
+    test = scores.pop("test")
+    row: Row = {
+        "samples": run.dataset.counts["train"],
+        "seed": run.config.run.seed,
+        "accuracy": test["accuracy"],
+        "seconds": evaluations[-1].seconds,
+        "flops": evaluations[-1].flops,
+        "loss": test["loss"],
+        **{f"{split}_accuracy": score["accuracy"] for split, score in scores.items()},
+        **{name: value for name, value in test.items() if "group" in name},
+    }
+    if options.best:
+        row["best_epoch"] = run.step / schedule.epoch_steps
+    row |= _hits(run) | _curvature(run, options.hessian)
+    result = Result(
+        best=options.best,
+        hessian=options.hessian,
+        row=row,
+        evaluations=evaluations,
+        data_fingerprint=run.dataset.fingerprint,
+    )
+    result.write(point.folder)
+    return result
+
+
+def _evaluations(point: Point, run: Trained, schedule: Schedule, closing: float) -> list[Evaluation]:
+    """Time comes from the log, so it is the steps' alone, and adds up over resumes."""
+    step_flops = flops_per_image(run.config, run.dataset.info) * run.config.train.batch_size
+    evaluations, seconds, before = [], 0.0, 0
+    for line in metrics.read(point.folder):
+        step = int(line["step"])
+        seconds, before = seconds + (step - before) * line["perf/step_ms"] / 1000, step
+        # A signal may have cut the last evaluation short, before it was logged.
+        if (accuracy := line.get("eval/accuracy", closing if step == schedule.steps else None)) is not None:
+            # Fitting the routers alone is one dot product an image, which is nothing beside a full step.
+            flops = step_flops * max(0, step - schedule.router_steps)
+            evaluations.append(Evaluation(accuracy, step / schedule.epoch_steps, seconds, flops))
+    return evaluations
+
+
+def _hits(run: Trained) -> Row:
+    """Of the last MoE layer, where the data knows its key patch."""
+    if not run.dataset.info.key_side or not run.network.moe_layers():
+        return {}
+    seen = [[*observe(run, run.sample(split, ROUTED_IMAGES)).values()][-1] for split in ("train", "test")]
+    hits = hit_rates(seen[0], seen[1])
+    means = {
+        f"key_{name}": sum(getattr(hit, name) * hit.images for hit in hits) / sum(hit.images for hit in hits)
+        for name in ("routed", "first", "top4")
+    }
+    return means | {f"key_first/{run.dataset.info.classes[hit.label]}": hit.first for hit in hits}
+
+
+def _curvature(run: Trained, images: int) -> Row:
+    row: Row = {}
+    for split in ("train", "test") if images else ():
+        curvature = Curvature(run.network, run.batches(run.sample(split, images)))
+        row[f"{split}_eigenvalue"] = curvature.top(1)[0][0]
+        row[f"{split}_trace"], row[f"{split}_trace_error"] = curvature.trace()
+    return row
+
+
+def measure_inference(point: Point, options: StudyConfig, threads: int) -> Row:
+    run = _open(point, options, _join(point, threads))
+    ((images, _),) = run.batches(run.sample("test", options.inference), options.inference)
+    return inference_costs(run.network, images)

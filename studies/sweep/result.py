@@ -1,0 +1,43 @@
+"""What a sweep keeps of a finished run, so that it need not open the run again."""
+
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ValidationError
+
+from pmoe import folders
+from pmoe.studies.sweep.study import StudyConfig
+from pmoe.studies.tables import Row
+
+
+class Evaluation(NamedTuple):
+    """One made during training, with the cost up to then."""
+
+    accuracy: float
+    epoch: float
+    seconds: float
+    flops: int
+
+
+class Result(BaseModel):
+    FILE: ClassVar[str] = "result.json"
+
+    version: Literal[1] = 1
+    best: bool
+    hessian: int
+    row: Row
+    evaluations: list[Evaluation]
+    data_fingerprint: str = ""
+    """Its checkpoints have that too, but may have been deleted to save space."""
+
+    @classmethod
+    def read(cls, run: Path, options: StudyConfig) -> Self | None:
+        """None unless it is whole, and was measured with these options; the run can always give it again."""
+        try:
+            result = cls.model_validate_json((run / cls.FILE).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+        return result if (result.best, result.hessian) == (options.best, options.hessian) else None
+
+    def write(self, run: Path) -> None:
+        folders.write(run / self.FILE, self.model_dump_json())

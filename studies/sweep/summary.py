@@ -1,0 +1,111 @@
+"""From a study's runs to its tables: means over seeds, and what it takes to reach the target."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pmoe import folders
+from pmoe.studies import plots
+from pmoe.studies.sweep import curves
+from pmoe.studies.sweep.result import Result
+from pmoe.studies.sweep.study import Point, Study
+from pmoe.studies.tables import Row, as_text, columns, write_csv
+
+Variants = dict[tuple[Any, ...], list[Row]]
+"""Rows by model and grid values."""
+
+
+def _by(rows: Sequence[Row], keys: Sequence[str]) -> Variants:
+    groups: Variants = {}
+    for row in rows:
+        groups.setdefault(tuple(row[key] for key in keys), []).append(row)
+    return groups
+
+
+def over_seeds(rows: Sequence[Row], keys: Sequence[str]) -> list[Row]:
+    """Means and sample standard deviations. A mean is left empty unless every seed has a value."""
+    summary = []
+    for values, trials in _by(rows, [*keys, "samples"]).items():
+        means: Row = dict(zip([*keys, "samples"], values, strict=True)) | {"seeds": len(trials)}
+        for name in columns(trials):
+            found = [trial.get(name) for trial in trials]
+            if name not in (*means, "seed", "run") and None not in found:
+                numbers = np.array(found, float).tolist()
+                means[name] = statistics.mean(numbers)
+                means[f"{name}_std"] = statistics.stdev(numbers) if len(numbers) > 1 else None
+        summary.append(means)
+    return summary
+
+
+def _at_target(curve: Sequence[Row], target: float, name: str, errors: int = 0) -> float | None:
+    """A column where the mean accuracy, moved by some standard errors, first reaches the target."""
+    heights = [r["accuracy"] + errors * (r["accuracy_std"] or 0) / math.sqrt(r["seeds"]) for r in curve]
+    # A mean that is exactly the target may be rounded to just under it.
+    place = next((place for place, height in enumerate(heights) if height >= target - 1e-9), None)
+    if place is None:
+        return None
+    span = slice(max(place - 1, 0), place + 1)
+    return float(np.interp(target, heights[span], [row[name] for row in curve[span]]))
+
+
+def to_reach(curve: Sequence[Row], target: float) -> Row:
+    """For one variant's means, in ascending training size: linear between sizes, and never beyond them."""
+    samples = _at_target(curve, target, "samples")
+    note = "at or below the smallest size" if samples == curve[0]["samples"] else "interpolated"
+    return {
+        "target": target,
+        "samples": samples,
+        "samples_low": _at_target(curve, target, "samples", 1),
+        "samples_high": _at_target(curve, target, "samples", -1),
+        "seconds": _at_target(curve, target, "seconds"),
+        "flops": _at_target(curve, target, "flops"),
+        "note": note if samples else f"not reached with {curve[-1]['samples']} samples",
+    }
+
+
+def _first_reached(result: Result, target: float) -> Row:
+    first = next((each for each in result.evaluations if each.accuracy >= target), None)
+    return {f"reached_{name}": getattr(first, name, None) for name in ("epoch", "seconds", "flops")}
+
+
+def write_summary(study: Study, done: Sequence[tuple[Point, Result]], inference: Sequence[Row]) -> str:
+    """Writes the tables and figures of the runs that are done, and gives the main tables as text."""
+    keys, out = list(study.points[0].variant), study.out
+    rows = [point.variant | result.row for point, result in done]
+    target = study.options.target or min(
+        max(row["accuracy"] for row in curve) for curve in _by(over_seeds(rows, keys), keys).values()
+    )
+    names = columns(rows)
+    rows = [
+        dict.fromkeys(names)
+        | row
+        | {"success": int(row["accuracy"] >= target), **_first_reached(result, target)}
+        | {"run": str(point.folder.relative_to(out))}
+        for row, (point, result) in zip(rows, done, strict=True)
+    ]
+    summary = over_seeds(rows, keys)
+    variants = {
+        values: sorted(curve, key=lambda row: row["samples"]) for values, curve in _by(summary, keys).items()
+    }
+    targets = [dict(zip(keys, key, strict=True)) | to_reach(curve, target) for key, curve in variants.items()]
+
+    tables = {"results": rows, "summary": summary, "targets": targets, "inference": inference}
+    for row in (*rows, *summary, *targets):
+        row["split"] = "test"
+    for row in rows:
+        row["reached_split"] = "test" if row.get("validation_accuracy") is None else "validation"
+    # What an earlier command wrote, and this one does not, would pass for these runs'.
+    for name in ("inference.csv", "success.png"):
+        (out / name).unlink(missing_ok=True)
+    for name, table in tables.items():
+        if table:
+            write_csv(out / f"{name}.csv", table)
+    folders.write(out / "curves.png", plots.render(curves.accuracy(variants, keys, target)))
+    if len(keys) > 1:
+        folders.write(out / "success.png", plots.render(curves.success(summary, keys, target)))
+    shown = [*keys, "samples", "seeds", "split", "accuracy", "accuracy_std", "seconds", "flops"]
+    brief = [{name: row[name] for name in shown} for row in summary]
+    return "\n\n".join(as_text(table) for table in (brief, targets, inference) if table)
