@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["DS_ACCELERATOR"] = "cpu"
-    FORKS.set_forkserver_preload(["pmoe.engine.training.loop", "pmoe.launch.cli", "torch._dynamo"])
+    FORKS.set_forkserver_preload(["pmoe.engine.training.job", "pmoe.launch.cli", "torch._dynamo"])
     with tempfile.TemporaryDirectory(prefix="pmoe-faults-") as folder:
         trial = Trial(Path(folder), args.kills + 3, args.seed)
         trial.run.mkdir()

@@ -1,21 +1,21 @@
 """The MoE layer beside `deepspeed.moe.layer.MoE`, forward and backward, with the same number of slots."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from deepspeed.moe.layer import MoE as DeepSpeedMoE
 from torch import Tensor, nn
 
+import pmoe
 from benchmarks.timing import Row, interleaved
 from benchmarks.work import Work, default_precision, joined, passes
-from pmoe.engine.parallel.collectives import IN_STEP
-from pmoe.engine.parallel.dispatcher import AllToAllDispatcher
+from pmoe.engine.parallel.collectives import COMPILE_OPTIONS
+from pmoe.engine.parallel.groups import make_context
 from pmoe.engine.training.adapter import start_deepspeed
-from pmoe.models.config import Losses, MoEConfig
-from pmoe.models.context import ParallelContext
-from pmoe.models.experts.mlp import Mlp, MlpExperts
-from pmoe.models.layer import MoE
+from pmoe.models.context import set_context
+from pmoe.models.experts.mlp import Mlp
 from pmoe.models.precision import for_matmul
 
 Forward = Callable[[Tensor], tuple[Tensor, Any]]
@@ -41,27 +41,19 @@ CASES = {"coarse": Case(8, 768, 2), "fine": Case(64, 96, 8)}
 def our_layer(case: Case, top_k: bool, compiled: bool = False) -> tuple[nn.Module, Forward]:
     """Top-k is set up as DeepSpeed's is: no noise, capacity factor 1, and the switch loss."""
     world = joined()
-    config = MoEConfig(experts=case.experts, capacity_factor=case.slots)
+    keys: dict[str, Any] = {"capacity_factor": case.slots}
     if top_k:
-        config = MoEConfig(
-            router="top_k",
-            experts=case.experts,
-            k=case.slots,
-            capacity_factor=1,
-            group=min(8, case.images),
-            noise=0,
-            losses=Losses(importance=0, load=0, switch=0.01),
-        )
-    ranks = ParallelContext(AllToAllDispatcher.over(world.groups(world.size)[0]))
-    layer = MoE(config, MlpExperts(case.experts, case.width, case.hidden, ranks=ranks), case.patches)
+        losses = {"importance": 0, "load": 0, "switch": 0.01}
+        keys = {"router": "top_k", "k": case.slots, "capacity_factor": 1, "noise": 0, "losses": losses}
+        keys["group"] = min(8, case.images)
+    layer = pmoe.MoE(case.width, case.hidden, case.experts, **keys).to(world.device)
+    # Neither side's gradients are reduced or scaled here.
+    set_context(layer, replace(make_context(world.size), average_expert_gradients=False))
 
     def forward(x: Tensor) -> tuple[Tensor, Tensor]:
-        y, stats = layer(x)
-        return y, stats.loss
+        return layer(x), pmoe.aux_loss(layer)
 
-    return layer.to(world.device), torch.compile(
-        forward, dynamic=False, options=IN_STEP
-    ) if compiled else forward
+    return layer, torch.compile(forward, dynamic=False, options=COMPILE_OPTIONS) if compiled else forward
 
 
 def deepspeed_moe(case: Case) -> DeepSpeedMoE:

@@ -15,14 +15,14 @@ from benchmarks.layer import CASES, contenders
 from benchmarks.timing import Row, interleaved
 from benchmarks.wire import RATE, across_link
 from benchmarks.work import Work, joined
-from pmoe.engine.parallel.collectives import Transfer, register, traffic
+from pmoe.engine.parallel.collectives import Transfer, traffic
 
 
 def _with_our_transport(peer: Work) -> Work:
     """Posting receives first gains on gloo alone. Against a peer that does so too, the rest shows."""
 
     def all_to_all(group: torch.distributed.ProcessGroup, x: torch.Tensor) -> torch.Tensor:
-        return Transfer.start(x.reshape(group.size(), -1), register(group)).wait().view_as(x)
+        return Transfer.start(x.reshape(group.size(), -1), group.group_name).wait().view_as(x)
 
     return patch.object(sharded_moe._AllToAll, "apply", all_to_all)(peer)
 

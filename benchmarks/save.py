@@ -12,7 +12,8 @@ from benchmarks.timing import Row, interleaved
 from pmoe.data.loading.dataset import open_dataset
 from pmoe.engine.checkpoints.checkpoint import Metadata
 from pmoe.engine.checkpoints.saver import Saver
-from pmoe.engine.config.recipe import keys_of, load_recipe
+from pmoe.engine.config.keys import keys_of
+from pmoe.engine.config.recipe import load_recipe
 from pmoe.engine.config.sections import ParallelConfig
 from pmoe.engine.runtime.world import join
 from pmoe.engine.training.trainer import Trainer
@@ -35,7 +36,7 @@ def run(device: torch.device) -> list[Row]:
         saver = Saver(world.control.first(lambda: Path(folder)), 1, world)
 
         def save() -> None:
-            facts = Metadata(
+            metadata = Metadata(
                 step=len(pauses),
                 steps=0,
                 config=keys_of(config),
@@ -44,7 +45,7 @@ def run(device: torch.device) -> list[Row]:
                 best=None,
             )
             start = time.perf_counter()
-            saver.save(trainer.state(), facts)
+            saver.save(trainer.state(), metadata)
             pauses.append(time.perf_counter() - start)
 
         def blocking() -> None:

@@ -12,7 +12,7 @@ from pmoe.data.loading.dataset import Dataset
 from pmoe.data.splits import InMemory, Samples
 from pmoe.engine.config.sections import Config, ParallelConfig
 from pmoe.engine.runtime.world import World, join
-from pmoe.engine.training.loop import with_precision
+from pmoe.engine.training.job import with_precision
 from pmoe.engine.training.trainer import Trainer
 
 Work = Callable[[], object]

@@ -10,14 +10,13 @@ from benchmarks.masked import MaskedLayer, masked_wrn
 from benchmarks.timing import Row, interleaved
 from benchmarks.work import Work, default_precision, passes, random_images, training_step
 from pmoe.engine.config.recipe import load_recipe
-from pmoe.models.config import MoEConfig
-from pmoe.models.context import SINGLE_PROCESS
+from pmoe.models.config import ExpertChoiceConfig, MoEConfig
 from pmoe.models.networks.wrn import PatchMoE
 
 # Image side, images on CPU, and the layer. On a GPU both take 128 images.
 DESIGNS = {
-    "celeba": (64, 8, MoEConfig(experts=8, patch=4, kernel=3)),
-    "cifar": (32, 32, MoEConfig(experts=4, patch=1, kernel=1)),
+    "celeba": (64, 8, ExpertChoiceConfig(experts=8, patch=4, kernel=3)),
+    "cifar": (32, 32, ExpertChoiceConfig(experts=4, patch=1, kernel=1)),
 }
 CHANNELS = 640
 
@@ -31,12 +30,12 @@ def _placed(module: nn.Module, device: torch.device) -> nn.Module:
 
 
 def _layers(moe: MoEConfig, side: int, images: int, device: torch.device) -> dict[str, Work]:
-    ours = PatchMoE(moe, CHANNELS, (side, side), SINGLE_PROCESS).to(device)
+    ours = PatchMoE(moe, CHANNELS, (side, side)).to(device)
     peer = _placed(MaskedLayer(CHANNELS, moe.experts, moe.patch, moe.kernel), device)
     compiled = torch.compile(peer, dynamic=False)
     z = _maps(device, images, CHANNELS, side, side)
     return {
-        "ours": passes(ours, z, lambda z: (ours(z)[0], None)),
+        "ours": passes(ours, z, lambda z: (ours(z), None)),
         "peer": passes(peer, z, lambda z: (peer(z), None)),
         "peer_compiled": passes(peer, z, lambda z: (compiled(z), None)),
     }

@@ -1,4 +1,4 @@
 # pmoe train celeba-smiling-eyeglasses-wrn
-# The dense twin of celeba-smiling-eyeglasses-wrn-pmoe.
+# The dense baseline of celeba-smiling-eyeglasses-wrn-pmoe.
 base: celeba-smiling-eyeglasses-wrn-pmoe
 moe: {experts: 0}

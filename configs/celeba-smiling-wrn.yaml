@@ -1,4 +1,4 @@
 # pmoe train celeba-smiling-wrn
-# The dense twin of celeba-smiling-wrn-pmoe.
+# The dense baseline of celeba-smiling-wrn-pmoe.
 base: celeba-smiling-wrn-pmoe
 moe: {experts: 0}

@@ -1,4 +1,4 @@
 # pmoe train cifar10-vit
-# The dense twin of cifar10-vit-moe.
+# The dense baseline of cifar10-vit-moe.
 base: cifar10-vit-moe
 moe: {experts: 0}

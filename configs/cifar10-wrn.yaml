@@ -1,4 +1,4 @@
 # pmoe train cifar10-wrn
-# The dense twin of cifar10-wrn-pmoe.
+# The dense baseline of cifar10-wrn-pmoe.
 base: cifar10-wrn-pmoe
 moe: {experts: 0}

@@ -1,6 +1,6 @@
 """From stored pixels to a model's input, for whole batches on their device.
 
-A row's draws come from its key alone, so no layout changes them. B images, C channels, H x W pixels.
+A row's draws come from its seed alone, so no layout changes them. B images, C channels, H x W pixels.
 """
 
 import math
@@ -116,7 +116,7 @@ class Augment:
         self.config, self.info = config, info
 
     def __call__(self, images: Tensor, labels: Tensor, seeds_B: Tensor) -> tuple[Tensor, Tensor]:
-        """Normalised images, and targets for `cross_entropy`: the labels, or probabilities with mixup."""
+        """Normalised images, and their labels. Mixup blends those too, with classes as probabilities."""
         config, info = self.config, self.info
         if config.resized_crop:
             images = resized_crop(images, config.resized_crop, (info.height, info.width), seeds_B)
@@ -133,5 +133,6 @@ class Augment:
         if not config.mixup:
             return images, labels
         own_B = _beta_quantiles(config.mixup, images.device)[(uniform(seeds_B, MIXUP) * QUANTILES).long()]
-        one_hot = labels[:, None] == torch.arange(len(info.classes), device=labels.device)
-        return mixup(images, own_B), mixup(one_hot.float(), own_B)
+        if labels.ndim == 1 and not labels.is_floating_point():
+            labels = labels[:, None] == torch.arange(len(info.classes), device=labels.device)
+        return mixup(images, own_B), mixup(labels.float(), own_B)

@@ -9,7 +9,8 @@ from typing import NoReturn
 
 from pmoe.address import without_credentials
 from pmoe.engine.runtime.rendezvous import world_size
-from pmoe.engine.watch import guarded, leave
+from pmoe.engine.runtime.watchdog import leave
+from pmoe.engine.watch import guarded
 from pmoe.launch import (
     data_commands,
     discovery,

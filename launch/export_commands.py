@@ -41,8 +41,13 @@ def _predict(args: argparse.Namespace) -> None:
 
     from pmoe.data.augment import load_image, normalise
     from pmoe.engine.checkpoints.export import open_network
+    from pmoe.engine.training.classification import logits_of
 
     network, description = open_network(args.folder, args.best, args.trust_code)
+    if not description.classifies:
+        raise UserError(
+            f"{args.folder} was not trained to classify; open it with pmoe.load, and call it as its task did"
+        )
     info, device, skipped = description.data, "cuda" if torch.cuda.is_available() else "cpu", 0
     network.to(device).requires_grad_(False)
     for start in range(0, len(args.images), BATCH):
@@ -56,7 +61,7 @@ def _predict(args: argparse.Namespace) -> None:
         if not images:
             continue
         paths, pixels = zip(*images, strict=True)
-        logits = network(normalise(torch.stack(pixels).to(device), info))
+        logits = logits_of(network, normalise(torch.stack(pixels).to(device), info))
         shares, labels = logits.softmax(1).topk(min(args.top, len(info.classes)))
         for path, its_shares, its_labels in zip(paths, shares.tolist(), labels.tolist(), strict=True):
             top = [

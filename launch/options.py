@@ -31,4 +31,6 @@ def add_stored_options(parser: argparse.ArgumentParser, exports_too: bool = Fals
         help="an export, " * exports_too + "a run folder, or one checkpoint's",
     )
     parser.add_argument("--best", action="store_true", help="a run's best checkpoint on validation")
-    parser.add_argument("--trust-code", action="store_true", help="import a network that is not built in")
+    parser.add_argument(
+        "--trust-code", action="store_true", help="import the network, router or task that it names"
+    )

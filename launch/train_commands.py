@@ -49,7 +49,7 @@ def _train(args: argparse.Namespace) -> None:
     config = load_recipe(args.recipe, args.overrides)
     check_layout(args, config)
     world = on_ranks(args, config.parallel)
-    from pmoe.engine.training.loop import train
+    from pmoe.engine.training.job import train
 
     signals.listen()
     try:

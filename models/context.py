@@ -1,4 +1,4 @@
-"""What a model needs of the other ranks. These classes serve one rank; the engine hands in its own.
+"""What a model needs of the other ranks. These classes serve one process; `engine/parallel` has the rest.
 
 G routing groups, S patches a group, D width.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.profiler import record_function
 
 if TYPE_CHECKING:
@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 
 class Group:
-    """Ranks that hold equal shares of a batch."""
+    """A process group, whose ranks hold equal shares of a batch."""
 
     size = 1
+    rank = 0
 
     def sum(self, x: Tensor) -> Tensor:
         """The differentiable sum of `x` over these ranks."""
@@ -35,14 +36,14 @@ class Dispatcher:
     size = 1
     rank = 0
 
-    def held(self, experts: int) -> range:
+    def local_experts(self, experts: int) -> range:
         """The global indices of this rank's experts."""
         each = experts // self.size
         return range(self.rank * each, (self.rank + 1) * each)
 
-    def largest(self, count: Tensor) -> int:
+    def largest(self, count: Tensor) -> Tensor:
         """The largest count on any rank, so that all agree on a shape."""
-        return int(count)
+        return count
 
     def __call__(self, experts: Experts, x_GSD: Tensor, plan: Plan) -> Tensor:
         with record_function("pmoe.experts"):
@@ -51,13 +52,32 @@ class Dispatcher:
 
 @dataclass(frozen=True)
 class ParallelContext:
-    exchange: Dispatcher = field(default_factory=Dispatcher)
-    everyone: Group = field(default_factory=Group)
-    """For losses and counts over the whole batch."""
-    norm: Group = field(default_factory=Group)
-    """Those that share BatchNorm statistics."""
-    expert_norm: Group = field(default_factory=Group)
-    """The same inside an expert, which already sees the patches of its whole expert group."""
+    dispatcher: Dispatcher = field(default_factory=Dispatcher)
+    world: Group = field(default_factory=Group)
+    experts: Group = field(default_factory=Group)
+    """The ranks that hold one copy of the experts between them."""
+    replicas: Group = field(default_factory=Group)
+    """The ranks that hold the same experts as this one."""
+    sync_batch_norm: bool = True
+    average_expert_gradients: bool = True
+    """An expert's gradient is a sum over the ranks that sent it patches. This divides it by their number, so
+    that a mean over replicas gives the mean over all ranks. DeepSpeed does that itself."""
 
 
 SINGLE_PROCESS = ParallelContext()
+
+
+class ParallelModule(nn.Module):
+    """A module that works with other ranks once it is given a context."""
+
+    context = SINGLE_PROCESS
+
+    def set_context(self, context: ParallelContext) -> None:
+        self.context = context
+
+
+def set_context(model: nn.Module, context: ParallelContext) -> None:
+    """Leaves the model with only this rank's experts. Nothing is sent."""
+    for module in model.modules():
+        if isinstance(module, ParallelModule):
+            module.set_context(context)

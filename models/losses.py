@@ -33,7 +33,7 @@ class Scores:
     choices: float
     """Experts for each patch: top-k's K, or the capacity factor."""
     capacity: int
-    peers: Group
+    group: Group
     """The ranks that a group spans: only a per-image head's does."""
     votes: Votes | None
 
@@ -50,13 +50,13 @@ class Scores:
             joined(self.probability_GSE),
             self.choices,
             self.capacity * self.logits_GSE.shape[0],
-            self.peers,
+            self.group,
             None if self.votes is None else Votes(*[joined(value) for value in self.votes]),
         )
 
     def mean(self, value_GSE: Tensor) -> Tensor:
         """`[G, E]`: the mean over a group's patches."""
-        return self.peers.mean(value_GSE.mean(1))
+        return self.group.mean(value_GSE.mean(1))
 
 
 def _cv_squared(value_GE: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pmoe.models.context import Group
+from pmoe.models.context import SINGLE_PROCESS, Group, ParallelModule
 
 EPS = 1e-3
 """Keras's, which the pMoE authors used. It matters: at the start the gated variance is below it."""
@@ -24,38 +24,43 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, eps: float, peers: Group
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, eps: float, group: Group
     ) -> Tensor:
         ctx.save_for_backward(x, weight, mean, var)
-        ctx.eps, ctx.peers = eps, peers
+        ctx.eps, ctx.group = eps, group
         return F.batch_norm(x, mean, var, weight, bias, eps=eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, var = ctx.saved_tensors
         inverse_std = (var + ctx.eps).rsqrt()
-        alone = ctx.peers.size == 1
+        alone = ctx.group.size == 1
         grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
             grad, x, weight, None, None, mean, inverse_std, True, ctx.eps, [alone, True, True]
         )
         if not alone:
             gain = weight * inverse_std
-            slope, offset = ctx.peers.mean(torch.stack([grad_weight, grad_bias])) * (-gain / x[:, 0].numel())
+            slope, offset = ctx.group.mean(torch.stack([grad_weight, grad_bias])) * (-gain / x[:, 0].numel())
             grad_x = F.batch_norm(x, mean, var, slope, offset, eps=ctx.eps).addcmul_(
                 grad, gain[:, None, None]
             )
         return grad_x, grad_weight, grad_bias, None, None, None, None
 
 
-class BatchNorm(nn.BatchNorm2d):
+class BatchNorm(nn.BatchNorm2d, ParallelModule):
+    """`nn.BatchNorm2d` over the images of all ranks, on any device, so that no layout changes its result."""
+
     running_mean: Tensor
     running_var: Tensor
 
-    def __init__(self, channels: int, peers: Group, eps: float = EPS) -> None:
+    def __init__(self, channels: int, eps: float = EPS) -> None:
         super().__init__(channels, eps)
-        self.peers = peers
         # Only a cumulative average needs the count, and adding to it costs a launch.
         self.num_batches_tracked = None
+
+    @property
+    def group(self) -> Group:
+        return self.context.world if self.context.sync_batch_norm else SINGLE_PROCESS.world
 
     def _load_from_state_dict(self, *args: Any) -> None:
         # The base class would add the count that it misses.
@@ -63,15 +68,15 @@ class BatchNorm(nn.BatchNorm2d):
 
     def forward(self, x_BCYX: Tensor) -> Tensor:
         # On CPU torch adds up a channels-last batch in one fp32 run, which loses several digits.
-        if not self.training or (self.peers.size == 1 and x_BCYX.is_cuda):
+        if not self.training or (self.group.size == 1 and x_BCYX.is_cuda):
             return super().forward(x_BCYX)
         mean_C, var_C = self._statistics(x_BCYX.detach())
-        track(self.running_mean, self.running_var, mean_C, var_C, x_BCYX[:, 0].numel() * self.peers.size)
-        return _Normalise.apply(x_BCYX, self.weight, self.bias, mean_C, var_C, self.eps, self.peers)
+        track(self.running_mean, self.running_var, mean_C, var_C, x_BCYX[:, 0].numel() * self.group.size)
+        return _Normalise.apply(x_BCYX, self.weight, self.bias, mean_C, var_C, self.eps, self.group)
 
     def _statistics(self, x_BCYX: Tensor) -> tuple[Tensor, Tensor]:
         """Each image is summed alone, and the images in fp64, so that the layout cannot even flip a ReLU."""
         x_BCYX = x_BCYX.to(self.running_mean.dtype)
         moments_2BC = torch.stack([x_BCYX.sum((2, 3)), x_BCYX.square().sum((2, 3))]).double()
-        mean_C, square_C = self.peers.mean(moments_2BC.mean(1) / x_BCYX[0, 0].numel())
+        mean_C, square_C = self.group.mean(moments_2BC.mean(1) / x_BCYX[0, 0].numel())
         return mean_C.to(x_BCYX.dtype), (square_C - mean_C.square()).clamp(min=0).to(x_BCYX.dtype)

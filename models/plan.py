@@ -1,7 +1,7 @@
 """Plans: which patches fill which expert's slots, and with what gates.
 
 E experts, G routing groups, S patches a group, C slots an expert and group, D width.
-Every tensor of a plan starts `[E, G]`, so an exchange can cut it by expert or by group.
+Every tensor of a plan starts `[E, G]`, so a dispatcher can cut it by expert or by group.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,10 @@ from pmoe.models.ops.permutation import Permutation
 
 
 class Slots(NamedTuple):
-    """Each slot holds one patch. An empty slot names any patch, with gate 0."""
+    """A routing plan in which each slot holds one patch: its index in its group, and its gate.
+
+    Both are `[experts, groups, slots]`. An empty slot names any patch, with gate 0.
+    """
 
     index_EGC: Tensor
     gate_EGC: Tensor
@@ -56,14 +59,23 @@ class Slots(NamedTuple):
 
 
 class Blend(NamedTuple):
-    """Each slot holds a weighted sum of its group's patches."""
+    """A routing plan in which each slot holds a weighted sum of its group's patches.
+
+    The weights into the slots, and out of them, are `[experts, groups, slots, patches]`.
+    """
 
     dispatch_EGCS: Tensor
     combine_EGCS: Tensor
+    seeds_EGC: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
         return self.dispatch_EGCS.shape[:3]
+
+    def seeded(self, seeds_GS: Tensor) -> "Blend":
+        experts, _, slots = self.shape
+        slot_E1C = torch.arange(experts * slots, device=seeds_GS.device).view(experts, 1, slots)
+        return self._replace(seeds_EGC=noise.mix(seeds_GS[:, :1] ^ slot_E1C))
 
     def dispatch(self, x_GSD: Tensor) -> Tensor:
         return torch.einsum("egcs,gsd->egcd", self.dispatch_EGCS.to(x_GSD.dtype), x_GSD)

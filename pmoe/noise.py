@@ -1,6 +1,6 @@
 """Random numbers that are a pure function of seed, step and row, so that no layout changes them.
 
-Each image has a 32-bit key, and each use of it a salt. There is no generator state: nothing is
+Each image has a 32-bit seed, and each use of it a salt. There is no generator state: nothing is
 saved, recomputation repeats a draw exactly, and it all compiles. B images.
 """
 
@@ -31,7 +31,7 @@ def fold(*numbers: int) -> int:
 
 
 def image_seeds(seed: int, step: int, rows_B: Tensor) -> Tensor:
-    """The keys of the given rows of a step's global batch."""
+    """The seeds of the given rows of a step's global batch."""
     return mix(mix(rows_B + 1) ^ fold(seed, step))
 
 

@@ -1,10 +1,14 @@
 """The base of every section of a recipe, and how its faults are told."""
 
-from typing import Annotated
+import difflib
+from collections.abc import Collection
+from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from pmoe.address import Address, without_credentials
+from pmoe.errors import UserError
 
 
 class Section(BaseModel):
@@ -26,6 +30,29 @@ def _on_disk(text: str) -> str:
 
 
 LocalPath = Annotated[str, Field(min_length=1), AfterValidator(_on_disk)]
+
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Size = Annotated[int, Field(gt=0, le=2**20)]
+# No larger than fp32 holds.
+Weight = Annotated[float, Field(ge=0, le=3.4e38)]
+Scale = Annotated[float, Field(ge=1e-30, le=3.4e38)]
+
+
+def refuse_switch(key: str, value: Any, field: FieldInfo) -> None:
+    """pydantic would take `yes` for the number 1."""
+    if isinstance(value, bool) and not {bool, Any} & {field.annotation, *get_args(field.annotation)}:
+        raise UserError(f"{key}={str(value).lower()}: it is not a switch; give it a value")
+
+
+def suggest(key: str, known: Collection[str]) -> str:
+    """The remedy for a dotted key that is not among those `known`."""
+    same_name = [field for field in known if field.rpartition(".")[2] == key.lower().rpartition(".")[2]]
+    if close := same_name or difflib.get_close_matches(key.lower(), known, n=2, cutoff=0.75):
+        return f"did you mean {' or '.join(close)}?"
+    if beside := [field for field in known if field.partition(".")[0] == key.partition(".")[0]]:
+        return f"use one of {', '.join(beside)}"
+    return f"the sections are {', '.join(dict.fromkeys(field.partition('.')[0] for field in known))}"
 
 
 def explain(error: ValidationError, prefix: str = "") -> str:

@@ -1,4 +1,4 @@
-"""The curvature of the cross-entropy around trained weights, as in Rokah et al. 2026. P parameters."""
+"""The curvature of a task's loss around trained weights, as in Rokah et al. 2026. P parameters."""
 
 import json
 import math
@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 from pmoe import folders
 from pmoe.engine.runtime import signals
+from pmoe.engine.training.task import Task
 from pmoe.errors import Stopped, UserError
+from pmoe.models.layer import moe_layers
 from pmoe.models.monitor import gates
-from pmoe.models.networks.build import Network
 from pmoe.studies import plots
 from pmoe.studies.tables import Row
-from pmoe.studies.trained import Trained
+from pmoe.studies.trained import Inputs, Trained
 
 VERSION = 1
 PROBES = 100
@@ -32,29 +33,31 @@ DISTANCES = [round(0.05 * place, 2) for place in range(-10, 11)]
 class Curvature:
     """Of the mean loss over some batches, by the trainable parameters of a network in evaluation mode."""
 
-    def __init__(self, network: Network, batches: Sequence[tuple[Tensor, Tensor]]) -> None:
-        self.network, self.batches = network, batches
+    def __init__(self, network: nn.Module, task: Task, batches: Sequence[Inputs]) -> None:
+        self.network, self.task, self.batches = network, task, batches
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self.sizes = [parameter.numel() for parameter in self.parameters]
-        self.images, self.device = sum(len(labels) for _, labels in batches), batches[0][0].device
+        self.images, self.device = sum(len(inputs.images) for inputs in batches), batches[0][0].device
         self.bar = tqdm(disable=True)
 
     def _parts(self, vector_P: Tensor) -> list[Tensor]:
         parts = vector_P.to(self.device).split(self.sizes)
         return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
 
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits, labels, reduction="sum") / self.images
+    def _loss(self, inputs: Inputs) -> Tensor:
+        """As it is evaluated, if the task does that, and otherwise as it is trained."""
+        loss_B = self.task.metrics(self.network, *inputs).get("loss")
+        return (self.task.loss(self.network, *inputs) if loss_B is None else loss_B).sum() / self.images
 
     def times(self, vector_P: Tensor) -> Tensor:
         """The Hessian's product with a vector."""
         if signals.received():
             raise Stopped(signals.received(), "stopped while measuring a Hessian")
         parts, total_P = self._parts(vector_P), torch.zeros(len(vector_P), device=self.device)
-        for images, labels in self.batches:
+        for inputs in self.batches:
             # The fused attention kernels have no second derivative.
             with sdpa_kernel(SDPBackend.MATH):
-                loss = self._loss(self.network(images), labels)
+                loss = self._loss(inputs)
             first = torch.autograd.grad(loss, self.parameters, create_graph=True, materialize_grads=True)
             slope = torch.stack([(grad * part).sum() for grad, part in zip(first, parts, strict=True)]).sum()
             second = torch.autograd.grad(slope, self.parameters, materialize_grads=True)
@@ -89,14 +92,11 @@ class Curvature:
 
     def _loss_and_choices(self) -> tuple[float, list[Tensor]]:
         total, choices = 0.0, []
-        routers = [layer.config.router for layer in self.network.moe_layers().values()]
-        for images, labels in self.batches:
-            logits, stats = self.network.run(images, None)
-            total += float(self._loss(logits, labels))
+        layers = moe_layers(self.network).values()
+        for inputs in self.batches:
+            total += float(self._loss(inputs))
             choices += [
-                gates(own) > 0
-                for own, router in zip(stats, routers, strict=True)
-                if router not in ("soft", "mixture")
+                gates(layer.routing) > 0 for layer in layers if layer.routing and layer.router.is_sparse
             ]
         return total, choices
 
@@ -126,7 +126,7 @@ def analyse(run: Trained, out: Path, images: int, count: int, probes: int, batch
     result: dict[str, Any] = {"version": VERSION, "step": run.step}
     figure, (loss_axes, flip_axes) = plots.panels(2)
     for split in ("train", "test"):
-        curvature = Curvature(run.network, run.batches(run.sample(split, images), batch_size))
+        curvature = Curvature(run.network, run.task, run.batches(run.sample(split, images), batch_size))
         with tqdm(desc=split, unit=" products", disable=None, leave=False) as curvature.bar:
             values, direction_P = curvature.top(count)
             trace, error = curvature.trace(probes)
@@ -140,7 +140,7 @@ def analyse(run: Trained, out: Path, images: int, count: int, probes: int, batch
         }
         loss_axes.plot(DISTANCES, [row["loss"] for row in line], marker="o", label=split)
         flip_axes.plot(DISTANCES, [100 * row["flip_share"] for row in line], marker="o")
-    for axes, label in ((loss_axes, "cross-entropy"), (flip_axes, "patches routed differently, %")):
+    for axes, label in ((loss_axes, "loss"), (flip_axes, "patches routed differently, %")):
         axes.set(xlabel="distance along the top eigenvector", ylabel=label)
     loss_axes.legend()
     folders.write(out / "hessian.json", json.dumps(result, indent=2) + "\n")

@@ -7,10 +7,12 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from pmoe.models.layer import moe_layers
 from pmoe.models.monitor import gates
-from pmoe.models.routers.base import Router, Routing, top
+from pmoe.models.ops.sorting import top
+from pmoe.models.routers.base import Router, Routing
 from pmoe.studies.trained import Subset, Trained
 
 
@@ -67,31 +69,38 @@ def _grid(patches: int, height: int, width: int) -> tuple[int, int]:
     return best, patches // best
 
 
-def _seen(router: Router, x_BND: Tensor, stats: Routing) -> tuple[Tensor, Tensor]:
-    score_BNE = stats.probability_BNE
-    if router.config.router == "expert_choice" and router.config.gate not in (None, "experts"):
-        score_BNE = router.logits(x_BND if router.norm is None else router.norm(x_BND), None)
-    return gates(stats).cpu(), score_BNE.cpu()
+def _seen(router: Router, x_BND: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    return gates(routing).cpu(), router.preferences(x_BND, routing).cpu()
+
+
+def _prefix_tokens(network: nn.Module, patches: int) -> int:
+    """As timm's models and ours say. In others, one more than a square number is taken for a class token."""
+    guess = int(patches > 2 and math.isqrt(patches - 1) ** 2 == patches - 1)
+    return min(getattr(network, "num_prefix_tokens", guess), patches - 1)
 
 
 @torch.no_grad()
 def observe(run: Trained, sample: Subset) -> dict[str, ObservedRouting]:
-    """Each MoE layer's routing, by the layer's name."""
-    layers = run.network.moe_layers()
+    """By name, the routing of each MoE layer that sees an image as one row, and once."""
+    layers = moe_layers(run.network)
     seen: dict[Router, list[tuple[Tensor, Tensor]]] = {layer.router: [] for layer in layers.values()}
     hooks = [
-        router.register_forward_hook(lambda own, args, out: seen[own].append(_seen(own, args[0], out[1])))
+        router.register_forward_hook(
+            lambda own, args, routing: seen[own].append(_seen(own, args[0], routing))
+        )
         for router in seen
     ]
-    for images, _ in run.batches(sample) if layers else []:
-        run.network(images)
+    for inputs in run.batches(sample) if layers else []:
+        run.task.metrics(run.network, *inputs)
     for hook in hooks:
         hook.remove()
-    result, skip = {}, int(run.config.model.has_class_token)
+    result = {}
     for name, layer in layers.items():
-        gate_BNE, score_BNE = map(torch.cat, zip(*seen[layer.router], strict=True))
-        grid = _grid(gate_BNE.shape[1] - skip, *sample.images.shape[2:])
-        result[name] = ObservedRouting(sample, grid, gate_BNE[:, skip:], score_BNE[:, skip:])
+        if sum(len(gate_BNE) for gate_BNE, _ in seen[layer.router]) == len(sample.images):
+            gate_BNE, score_BNE = map(torch.cat, zip(*seen[layer.router], strict=True))
+            skip = _prefix_tokens(run.network, gate_BNE.shape[1])
+            grid = _grid(gate_BNE.shape[1] - skip, *sample.images.shape[2:])
+            result[name] = ObservedRouting(sample, grid, gate_BNE[:, skip:], score_BNE[:, skip:])
     return result
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pmoe.data.augment import normalise, to_model_size
 from pmoe.engine.checkpoints.stored import StoredRun
+from pmoe.engine.training.task import evaluation_seeds, make_task
 
 BATCH = 50
 
@@ -19,27 +20,40 @@ class Subset(NamedTuple):
     labels_B: Tensor
     key_B4: Tensor | None
     """Top, left, bottom and right of the cell that decides the label, where the data knows it."""
+    ids_B: Tensor
+
+
+class Inputs(NamedTuple):
+    """What a task takes beside the model, on the device."""
+
+    images: Tensor
+    targets: Tensor
+    seeds_B: Tensor
 
 
 class Trained:
     def __init__(self, run: StoredRun, device: torch.device) -> None:
         self.path, self.device, self.config = run.path, device, run.config
-        self.step, self.history = run.saved.manifest.step, run.saved.manifest
+        self.step, self.history = run.saved.metadata.step, run.saved.metadata
         self.dataset = run.dataset("--shards PATH")
-        self.network = run.saved.network().to(device)
+        self.network = run.saved.network(run.config).to(device)
+        self.task = make_task(run.config, run.saved.metadata.data)
 
     def sample(self, split: str, count: int) -> Subset:
         """At most `count` images of a split: always the same ones, and from all over it."""
         source = self.dataset.splits[split]
         ids = np.random.default_rng(0).choice(len(source), min(count, len(source)), replace=False)
-        rows = source.read(np.sort(ids))
+        rows = source.read(ids := np.sort(ids))
         return Subset(
             to_model_size(torch.from_numpy(rows.images), self.dataset.info),
             torch.from_numpy(rows.labels).long(),
             None if rows.key_patch is None else torch.from_numpy(rows.key_patch),
+            torch.from_numpy(ids),
         )
 
-    def batches(self, sample: Subset, size: int = BATCH) -> list[tuple[Tensor, Tensor]]:
-        """Normalised images and their labels, on the device."""
-        images = normalise(sample.images.to(self.device), self.dataset.info)
-        return list(zip(images.split(size), sample.labels_B.to(self.device).split(size), strict=True))
+    def batches(self, sample: Subset, size: int = BATCH) -> list[Inputs]:
+        images, labels_B, ids_B = (
+            value.to(self.device) for value in (sample.images, sample.labels_B, sample.ids_B)
+        )
+        fields = normalise(images, self.dataset.info), self.task.targets(labels_B), evaluation_seeds(ids_B)
+        return [Inputs(*parts) for parts in zip(*(field.split(size) for field in fields), strict=True)]

@@ -14,10 +14,11 @@ from tests.jobs import FORKS, free_port
 # An optimizer imports torch._dynamo when it is made, which takes seconds.
 FORKS.set_forkserver_preload(
     [
-        "pmoe.engine.training.loop",
+        "pmoe.engine.training.job",
         "pmoe.data.shards.prepare",
         "pmoe.studies.report.page",
         "torch._dynamo",
+        "timm",
         "pytest",
         "hypothesis",
     ]

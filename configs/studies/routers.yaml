@@ -1,5 +1,5 @@
 # pmoe sweep routers --out runs/routers
-# The routers on one ViT-Ti with 8 experts, beside its dense twin. See the flops column for their costs.
+# The routers on one ViT-Ti with 8 experts, beside its dense baseline. See the flops column for their costs.
 base: cifar10-vit-moe
 study:
   models:

@@ -1,12 +1,13 @@
 """The stream of batches. What a step's global batch holds depends on the data, seed and step alone."""
 
+import copy
 import hashlib
 import math
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from pmoe.data.loading.sharded import Sharded
 from pmoe.data.shards.storage import Storage
 from pmoe.data.splits import Split
 from pmoe.errors import UserError
+from pmoe.plugins import is_object
 
 __all__ = ["Batch", "DataInfo", "Dataset", "open_dataset"]
 
@@ -44,6 +46,9 @@ class Batch(NamedTuple):
     """`[b, 4]` int64: top, left, bottom and right (the last two exclusive) of the cell that decides the
     label, in pixels of the unaugmented image; -1 where unknown. A routed patch hit it if their boxes meet."""
 
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(field.to(device, non_blocking=True) for field in self))
+
 
 class Dataset:
     def __init__(
@@ -56,6 +61,16 @@ class Dataset:
     @property
     def counts(self) -> dict[str, int]:
         return {name: len(split) for name, split in self.splits.items()}
+
+    def normalised_as(self, info: DataInfo) -> Self:
+        """The same data, with the mean and std that some weights expect."""
+        other = copy.copy(self)
+        other.info = self.info.model_copy(update={"mean": info.mean, "std": info.std})
+        return other
+
+    def padding(self, split: str, rows: int) -> Batch:
+        """An evaluation batch that holds no sample."""
+        return self.read(self.split(split), np.full(rows, -1), keep_size=False)
 
     def train_batches(
         self, batch_size: int, rows: Sequence[int], start_step: int
@@ -73,9 +88,8 @@ class Dataset:
                 yield (ids := order.window(step, list(rows)))
                 step += len(ids)
 
-        return self._batches(
-            split, windows(start_step), keep_size=bool(self.config.resized_crop and self.config.resize)
-        )
+        keep_size = bool(self.config.resized_crop and self.config.resize)
+        return self._batches(split, windows(start_step), keep_size, start_step)
 
     def eval_batches(
         self, split: str, batch_size: int, rank: int, world: int
@@ -95,16 +109,18 @@ class Dataset:
             raise UserError(f"the data has no {name} split; it has {', '.join(self.splits)}")
         return self.splits[name]
 
+    def read(self, split: Split, ids: np.ndarray, keep_size: bool) -> Batch:
+        batch = _read(split, ids)
+        return batch if keep_size else batch._replace(images=to_model_size(batch.images, self.info))
+
     def _batches(
-        self, split: Split, blocks: Iterable[np.ndarray], keep_size: bool
+        self, split: Split, blocks: Iterable[np.ndarray], keep_size: bool, first_step: int | None = None
     ) -> Generator[Batch, None, None]:
         """Reads a block of `[steps, rows]` ids at once, which makes for long reads and little Python."""
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
         def load(block: np.ndarray) -> list[Batch]:
-            batch = _read(split, block.ravel())
-            if not keep_size:
-                batch = batch._replace(images=to_model_size(batch.images, self.info))
+            batch = self.read(split, block.ravel(), keep_size)
             if gpu is not None:
                 # Or every rank's threads would open a context on the first GPU.
                 with torch.cuda.device(gpu):
@@ -168,6 +184,11 @@ def _sized(info: DataInfo, config: DataConfig) -> DataInfo:
 
 def _stored(config: DataConfig) -> tuple[DataInfo, dict[str, Split], list[str], str]:
     """The data before any task: its description, splits, attributes and fingerprint."""
+    if is_object(config.shards):
+        raise UserError(
+            "data.shards was a dataset given to pmoe.train, so only Python can read it; "
+            "call pmoe.train as before"
+        )
     if config.shards == "digits":
         info, held, content = embedded_digits()
         return info, dict(held), [], _short(content)

@@ -7,24 +7,24 @@ import time
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
 from pydantic import BaseModel, ValidationError
 from safetensors import safe_open
+from torch import Tensor, nn
 
 from pmoe import folders
 from pmoe.data.info import DataInfo
-from pmoe.engine.checkpoints.tensor_shards import TensorShard, pieces, under
-from pmoe.engine.config.recipe import Keys, make_config
+from pmoe.engine.checkpoints.tensor_shards import TensorShard, shards_of, under
+from pmoe.engine.config.keys import Keys
+from pmoe.engine.config.recipe import stored_config
 from pmoe.engine.config.resume import History
 from pmoe.engine.config.run_files import MANIFEST, folder_of, listed
 from pmoe.engine.config.sections import Config
 from pmoe.errors import UserError
-from pmoe.models.config import NETWORKS, ModelConfig
-from pmoe.models.context import SINGLE_PROCESS, ParallelContext
-from pmoe.models.networks.build import Network, Shape, build
+from pmoe.models.networks.build import Shape, build
 
 VERSION = 1
 SUMS = "SHA256SUMS"
@@ -38,6 +38,7 @@ class Damaged(UserError):
 class Best(BaseModel):
     step: int
     accuracy: float
+    """The value of the task's own metric, whatever that is called."""
 
 
 class Metadata(History):
@@ -50,6 +51,8 @@ class Metadata(History):
     data: DataInfo
     data_fingerprint: str
     best: Best | None
+    classifies: bool = True
+    """Whether the network gives the logits of one class an image."""
     working_directory: str = ""
     """Of the job, for a relative `data.shards`."""
 
@@ -72,14 +75,6 @@ def sha256(path: Path) -> str:
 
 def shape_of(info: DataInfo) -> Shape:
     return Shape(info.channels, info.height, info.width, len(info.classes))
-
-
-def refuse_code(path: Path, model: ModelConfig, trust_code: bool) -> None:
-    if model.kind not in NETWORKS and not trust_code:
-        raise UserError(
-            f"{path} names the network {model.kind!r}, and opening it would import and run that code; "
-            "if you trust it, pass --trust-code, or trust_code=True in Python"
-        )
 
 
 class Checkpoint:
@@ -107,7 +102,7 @@ class Checkpoint:
         return {line[66:]: line[:64] for line in lines}
 
     @cached_property
-    def manifest(self) -> CheckpointIndex:
+    def metadata(self) -> CheckpointIndex:
         self._verify(MANIFEST)
         try:
             fields = json.loads((self.path / MANIFEST).read_bytes())
@@ -119,13 +114,12 @@ class Checkpoint:
         except (ValidationError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{self.path / MANIFEST} is not a checkpoint's manifest") from error
 
-    @property
-    def config(self) -> Config:
-        return make_config(self.manifest.config)
+    def config(self, trust_code: bool = False) -> Config:
+        return stored_config(self.path, self.metadata.config, trust_code)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the files."""
-        files = {file for stored in self.manifest.tensors.values() for file, _, _ in stored.runs}
+        files = {file for stored in self.metadata.tensors.values() for file, _, _ in stored.runs}
         for file in sorted(files)[rank::ranks]:
             self._verify(file)
 
@@ -138,39 +132,56 @@ class Checkpoint:
 
     @torch.no_grad()
     def fill(self, wanted: Iterable[TensorShard]) -> None:
-        """Reads into each piece just the values that it covers."""
+        """Reads into each shard just the values that it covers."""
         with ExitStack() as stack:
             files = {}
-            for piece in wanted:
-                stored = self.manifest.tensors.get(piece.name)
-                if stored is None or stored.shape != piece.shape:
+            for shard in wanted:
+                stored = self.metadata.tensors.get(shard.name)
+                if stored is None or stored.shape != shard.shape:
                     found = "nothing" if stored is None else list(stored.shape)
                     raise UserError(
-                        f"the model needs {piece.name} as {list(piece.shape)}, but {self.path} has {found}"
+                        f"the model needs {shard.name} as {list(shard.shape)}, but {self.path} has {found}"
                     )
-                missing = len(piece.values)
+                missing = len(shard.values)
                 for file, start, stop in stored.runs:
-                    low, high = max(start, piece.start), min(stop, piece.start + len(piece.values))
+                    low, high = max(start, shard.start), min(stop, shard.start + len(shard.values))
                     if low < high:
                         if file not in files:
                             files[file] = stack.enter_context(safe_open(self.path / file, "pt"))
-                        values = files[file].get_slice(piece.name)[low - start : high - start]
-                        piece.values[low - piece.start : high - piece.start] = values
+                        values = files[file].get_slice(shard.name)[low - start : high - start]
+                        shard.values[low - shard.start : high - shard.start] = values
                         missing -= high - low
                 if missing:
-                    raise Damaged(f"{self.path} lacks part of {piece.name}")
+                    raise Damaged(f"{self.path} lacks part of {shard.name}")
 
-    def fill_weights(self, network: Network) -> None:
-        """Gives a network the weights to use: the moving average, if the run kept one."""
-        prefix = "ema" if self.manifest.config["train.ema"] else "model"
-        self.fill(under(prefix, pieces(network, network.state_dict())))
+    @property
+    def weights_prefix(self) -> str:
+        """Of the weights to use: the moving average, if the run kept one."""
+        return "ema" if self.metadata.config["train.ema"] else "model"
 
-    def network(self, config: Config | None = None, ranks: ParallelContext = SINGLE_PROCESS) -> Network:
-        """The network in evaluation mode, with this rank's experts. Call `verify` first."""
-        config = config or self.config
-        network = build(config.model, config.moe, shape_of(self.manifest.data), config.run.seed, ranks)
-        self.fill_weights(network)
+    def fill_weights(self, network: nn.Module) -> nn.Module:
+        """Gives a run's network, with any of its experts, the weights to use. Call `verify` first."""
+        self.fill(under(self.weights_prefix, shards_of(network, network.state_dict())))
         return network.eval()
+
+    def weights(self) -> dict[str, Tensor]:
+        """The weights to use, whole, with no need of their network. Call `verify` first."""
+        prefix, weights = f"{self.weights_prefix}/", {}
+        with ExitStack() as stack:
+            opened = cache(lambda file: stack.enter_context(safe_open(self.path / file, "pt")))
+            for name, stored in self.metadata.tensors.items():
+                if name.startswith(prefix):
+                    runs = sorted(stored.runs, key=lambda run: run[1])
+                    values = torch.cat([opened(file).get_tensor(name) for file, _, _ in runs])
+                    weights[name.removeprefix(prefix)] = values.view(stored.shape)
+        return weights
+
+    def network(self, config: Config | None = None) -> nn.Module:
+        """The whole network, in evaluation mode. Call `verify` first."""
+        config = config or self.config()
+        return self.fill_weights(
+            build(config.model, config.moe, shape_of(self.metadata.data), config.run.seed)
+        )
 
 
 def find(path: Path, best: bool = False) -> Checkpoint:
@@ -192,14 +203,14 @@ def _find(path: Path, best: bool) -> Checkpoint | None:
         return None
     if not best:
         return last
-    if last.manifest.best is None:
+    if last.metadata.best is None:
         raise UserError(
             f"{path} has no best checkpoint, as that is chosen on a validation split; "
             "drop --best to use the last one, or train with data.validation"
         )
     if is_checkpoint:
         raise UserError(f"{path} is one checkpoint, so --best has no choice; drop it, or give the run folder")
-    if (chosen := Checkpoint(folder_of(path, last.manifest.best.step))).pin():
+    if (chosen := Checkpoint(folder_of(path, last.metadata.best.step))).pin():
         return chosen
     if chosen.path.exists() or listed(path)[-1] != last.path:
         return None

@@ -6,20 +6,22 @@ import shutil
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from pmoe import folders
 from pmoe.data.info import DataInfo
-from pmoe.engine.checkpoints.checkpoint import refuse_code, sha256, shape_of
-from pmoe.engine.checkpoints.stored import open_run
+from pmoe.engine.checkpoints.checkpoint import sha256, shape_of
+from pmoe.engine.checkpoints.stored import verified
+from pmoe.engine.config.keys import flatten
+from pmoe.engine.config.recipe import stored_config
 from pmoe.errors import UserError
-from pmoe.models.config import ModelConfig, MoEConfig
-from pmoe.models.networks.build import Network, build
+from pmoe.models.networks.build import build
 from pmoe.section import explain
 
 FORMAT, VERSION = "pmoe-export", 1
@@ -33,9 +35,11 @@ class Description(BaseModel):
     format: str = FORMAT
     version: int = VERSION
     step: int
-    model: ModelConfig
-    moe: MoEConfig
+    model: dict[str, Any]
+    """Like `moe`, unchecked: checking a user's own keys would import their code."""
+    moe: dict[str, Any]
     data: DataInfo
+    classifies: bool = True
     sha256: str = ""
     """Of the weights' file."""
 
@@ -83,26 +87,48 @@ def read_export(folder: Path) -> tuple[Description, dict[str, Tensor]]:
     return description, tensors
 
 
-def open_network(path: Path, best: bool = False, trust_code: bool = False) -> tuple[Network, Description]:
-    """The network of an export, a run or one checkpoint: on the CPU, in fp32 and in evaluation mode."""
+def open_network(
+    path: Path, best: bool = False, trust_code: bool = False, into: nn.Module | None = None
+) -> tuple[nn.Module, Description]:
+    """The network of an export, a run or one checkpoint: on the CPU, in fp32 and in evaluation mode.
+
+    With `into`, that module gets the weights, and no code is imported.
+    """
     if not is_export(path):
         if (path / CONFIG).exists() or path.is_file():
             raise UserError(f"{path} is neither a pmoe export nor a run; give the folder of one")
-        run = open_run(path, best, trust_code)
-        manifest, config = run.saved.manifest, run.config
-        description = Description(step=manifest.step, model=config.model, moe=config.moe, data=manifest.data)
-        return run.saved.network(), description
+        saved = verified(path, best)
+        fields = saved.metadata.model_dump(include={"step", "data", "classifies"})
+        if into is not None:
+            return load_weights(into, saved.weights(), path), Description(model={}, moe={}, **fields)
+        config = stored_config(path, saved.metadata.config, trust_code)
+        return saved.network(config), Description(
+            **config.model_dump(mode="json", include={"model", "moe"}), **fields
+        )
     if best:
         raise UserError(f"{path} is an export, which holds one set of weights; ask a run for its best")
     description, tensors = read_export(path)
-    refuse_code(path, description.model, trust_code)
-    network = build(description.model, description.moe, shape_of(description.data), seed=0)
+    if into is not None:
+        return load_weights(into, tensors, path), description
+    keys = flatten({"model": description.model, "moe": description.moe, "train.steps": 1})
+    config = stored_config(path, keys, trust_code)
+    network = build(config.model, config.moe, shape_of(description.data), seed=0)
+    return load_weights(network, tensors, path / WEIGHTS, CONFIG, "export it again"), description
+
+
+def load_weights(
+    network: nn.Module,
+    tensors: dict[str, Tensor],
+    path: Path,
+    what: str = "the model",
+    remedy: str = "give the one that was trained",
+) -> nn.Module:
     try:
         network.load_state_dict(tensors)
     except RuntimeError as error:
         cause = " ".join(str(error).split()[:40])
-        raise UserError(f"{path / WEIGHTS} does not fit {CONFIG} ({cause}); export it again") from error
-    return network.eval(), description
+        raise UserError(f"{path} does not fit {what} ({cause}); {remedy}") from error
+    return network.eval()
 
 
 def export(source: Path, out: Path, best: bool = False, onnx: bool = False, trust_code: bool = False) -> None:
@@ -122,7 +148,7 @@ def export(source: Path, out: Path, best: bool = False, onnx: bool = False, trus
             (out / stale).unlink(missing_ok=True)
 
 
-def _write(network: Network, description: Description, folder: Path) -> None:
+def _write(network: nn.Module, description: Description, folder: Path) -> None:
     # Copies, as safetensors refuses tied weights.
     state = {
         name: value.clone(memory_format=torch.contiguous_format)
@@ -135,7 +161,7 @@ def _write(network: Network, description: Description, folder: Path) -> None:
     shutil.copymode(folder / CONFIG, folder / WEIGHTS)
 
 
-def _write_onnx(network: Network, info: DataInfo, path: Path) -> None:
+def _write_onnx(network: nn.Module, info: DataInfo, path: Path) -> None:
     from onnxscript import opset18
 
     def stable_sort(x, stable=True, dim=-1, descending=False):  # type: ignore[no-untyped-def]

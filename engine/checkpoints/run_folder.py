@@ -18,7 +18,6 @@ from pmoe.data.loading.dataset import Dataset
 from pmoe.engine.checkpoints.checkpoint import Best, Checkpoint, Damaged
 from pmoe.engine.checkpoints.saver import sync
 from pmoe.engine.config import resume
-from pmoe.engine.config.layout import expert_ranks
 from pmoe.engine.config.resume import History
 from pmoe.engine.config.run_files import ENV, RECIPE, RUN, folder_of, listed
 from pmoe.engine.config.sections import Config
@@ -92,7 +91,7 @@ def damage(found: Checkpoint, world: World) -> str | None:
 
 
 def last_good(run: Path, world: World) -> tuple[Checkpoint | None, dict[Path, str]]:
-    """The newest sound checkpoint, and what is wrong with each one after it."""
+    """The newest valid checkpoint, and what is wrong with each one after it."""
     damaged: dict[Path, str] = {}
     for path in reversed(world.control.first(lambda: listed(run))):
         found = Checkpoint(path)
@@ -101,7 +100,7 @@ def last_good(run: Path, world: World) -> tuple[Checkpoint | None, dict[Path, st
         damaged[path] = fault
     if damaged:
         raise UserError(
-            f"no checkpoint in {run} is sound: {'; '.join(damaged.values())}. "
+            f"no checkpoint in {run} is valid: {'; '.join(damaged.values())}. "
             "Restore one from a copy, or start again in another run.dir"
         )
     return None, damaged
@@ -109,8 +108,8 @@ def last_good(run: Path, world: World) -> tuple[Checkpoint | None, dict[Path, st
 
 def best_left(run: Path, saved: Checkpoint, world: World) -> tuple[Best | None, dict[Path, str]]:
     """The best checkpoint, or what is wrong with it. If it is lost, the next evaluation takes its place."""
-    best = saved.manifest.best
-    if best is None or best.step == saved.manifest.step:
+    best = saved.metadata.best
+    if best is None or best.step == saved.metadata.step:
         return best, {}
     path = folder_of(run, best.step)
     if not world.control.first(path.exists):
@@ -126,19 +125,21 @@ def set_aside(damaged: dict[Path, str]) -> None:
 
 def check_resume(saved: Checkpoint, config: Config, dataset: Dataset, amend: bool) -> History:
     """Refuses to go on from a checkpoint with anything that would have changed it. Gives the run's past."""
-    manifest, began = saved.manifest, saved.config
+    metadata, began = saved.metadata, resume.earlier_config(saved.path, saved.metadata.config, config)
     same_task = not resume.changes(began, began.model_copy(update={"data": config.data}), resume.FREE)
-    if same_task and dataset.fingerprint != manifest.data_fingerprint:
+    if same_task and dataset.fingerprint != metadata.data_fingerprint:
         raise UserError(
             f"cannot resume {config.run.dir} with other data at data.shards={config.data.shards} "
             f"(it was {began.data.shards}); give the data that it began with, or set another run.dir"
         )
-    amended = resume.amendments(began, manifest.step, config, dataset.counts["train"], amend)
-    ended = [manifest.step] if manifest.step == manifest.steps else []
-    return History(finished=sorted({*manifest.finished, *ended}), amendments=manifest.amendments + amended)
+    amended = resume.amendments(began, metadata.step, config, dataset.counts["train"], amend)
+    ended = [metadata.step] if metadata.step == metadata.steps else []
+    return History(finished=sorted({*metadata.finished, *ended}), amendments=metadata.amendments + amended)
 
 
-def describe(run: Path, config: Config, history: History, split: str, world: World) -> None:
+def describe(
+    run: Path, config: Config, history: History, split: str, world: World, expert_ranks: int
+) -> None:
     """Writes `config.yaml` and `env.json`."""
     env = {
         "python": platform.python_version(),
@@ -147,7 +148,7 @@ def describe(run: Path, config: Config, history: History, split: str, world: Wor
         "device": torch.cuda.get_device_name() if world.device.type == "cuda" else "cpu",
         "threads": torch.get_num_threads(),
         "ranks": world.size,
-        "expert_ranks": expert_ranks(config, world.size, world.node_ranks),
+        "expert_ranks": expert_ranks,
         "working_directory": str(Path.cwd()),
         "eval_split": split,
     }

@@ -21,7 +21,7 @@ from pmoe.engine.runtime.world import World
 from pmoe.errors import NotFinite, UserError
 
 Written = tuple[str, str, list[tuple[str, tuple[int, ...], int, int]]]
-"""A file, its checksum, and the name, shape, start and stop of each piece in it."""
+"""A file, its checksum, and the name, shape, start and stop of each shard in it."""
 
 
 def sync(path: Path) -> None:
@@ -41,7 +41,7 @@ class Saver:
         self.pending: Future[None] | None = None
         self.copies: dict[str, Tensor] = {}
 
-    def save(self, state: list[TensorShard], facts: Metadata) -> None:
+    def save(self, state: list[TensorShard], metadata: Metadata) -> None:
         """Copies this rank's share of the state, and returns while it is written."""
         self.wait()
         # Ranks with the same values take turns, by name since their lists may differ.
@@ -52,7 +52,7 @@ class Saver:
             self.copies[name].copy_(values, non_blocking=True)
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()
-        self.pending = self.pool.submit(self._save, mine, facts)
+        self.pending = self.pool.submit(self._save, mine, metadata)
 
     @property
     def failed(self) -> bool:
@@ -64,18 +64,19 @@ class Saver:
         if pending is not None:
             pending.result()
 
-    def _save(self, mine: list[TensorShard], facts: Metadata) -> None:
+    def _save(self, mine: list[TensorShard], metadata: Metadata) -> None:
         channel = self.world.saving
         try:
             channel.first(self._prepare)
             written = channel.each(lambda: self._write(mine))
-            channel.first(lambda: self._commit(written, facts))
+            channel.first(lambda: self._commit(written, metadata))
         except UserError as error:
             channel.first(lambda: shutil.rmtree(self.partial, ignore_errors=True))
             if isinstance(error, NotFinite):
-                raise NotFinite(f"could not save step {facts.step}, as {error}") from None
+                raise NotFinite(f"could not save step {metadata.step}, as {error}") from None
             raise UserError(
-                f"could not save step {facts.step} in {self.run}: {error}. Earlier checkpoints are intact; "
+                f"could not save step {metadata.step} in {self.run}: {error}. Earlier checkpoints are "
+                "intact; "
                 "mend that, and run the same command again"
             ) from error
 
@@ -85,7 +86,7 @@ class Saver:
         self.partial.mkdir(parents=True, exist_ok=True)
 
     def _write(self, mine: list[TensorShard]) -> Written:
-        tensors = {piece.name: self.copies[piece.name] for piece in mine}
+        tensors = {shard.name: self.copies[shard.name] for shard in mine}
         for name, values in tensors.items():
             # numpy, as torch would start a second pool of threads beside the one that trains.
             if values.is_floating_point() and not np.isfinite(values.float().numpy()).all():
@@ -103,21 +104,21 @@ class Saver:
         sync(path)
         return path.name, sha256(path), [(p.name, p.shape, p.start, p.start + len(p.values)) for p in mine]
 
-    def _commit(self, written: list[Written], facts: Metadata) -> None:
+    def _commit(self, written: list[Written], metadata: Metadata) -> None:
         tensors: dict[str, Stored] = {}
         for file, _, contents in written:
             for name, shape, start, stop in contents:
                 tensors.setdefault(name, Stored(shape=shape, runs=[])).runs.append((file, start, stop))
-        manifest = CheckpointIndex(**dict(facts), version=VERSION, tensors=tensors)
-        (self.partial / MANIFEST).write_text(manifest.model_dump_json(), "utf-8")
+        metadata = CheckpointIndex(**dict(metadata), version=VERSION, tensors=tensors)
+        (self.partial / MANIFEST).write_text(metadata.model_dump_json(), "utf-8")
         sums = {file: digest for file, digest, _ in written} | {MANIFEST: sha256(self.partial / MANIFEST)}
         (self.partial / SUMS).write_text("".join(f"{digest}  {file}\n" for file, digest in sums.items()))
         for path in (self.partial / MANIFEST, self.partial / SUMS, self.partial):
             sync(path)
-        self.partial.rename(folder_of(self.run, facts.step))
+        self.partial.rename(folder_of(self.run, metadata.step))
         sync(self.partial.parent)
 
-        kept = [*facts.finished, *([facts.best.step] if facts.best else [])]
+        kept = [*metadata.finished, *([metadata.best.step] if metadata.best else [])]
         for old in listed(self.run)[: -self.keep]:
             if step_of(old) not in kept:
                 self._delete(old)

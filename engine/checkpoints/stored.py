@@ -11,9 +11,10 @@ from pmoe.data.config import DERIVED_TASKS, DataConfig
 from pmoe.data.loading.dataset import Dataset, fingerprint_of, open_dataset
 from pmoe.data.loading.selection import without
 from pmoe.data.shards.manifest import NAME as MANIFEST_NAME
-from pmoe.engine.checkpoints.checkpoint import Checkpoint, Damaged, find, refuse_code, shape_of
+from pmoe.engine.checkpoints.checkpoint import Checkpoint, Damaged, find, shape_of
 from pmoe.engine.config import resume
-from pmoe.engine.config.recipe import Keys, keys_of, make_config
+from pmoe.engine.config.keys import Keys, keys_of
+from pmoe.engine.config.recipe import make_config, stored_config
 from pmoe.engine.config.run_files import locate
 from pmoe.engine.config.sections import Config
 from pmoe.errors import UserError
@@ -44,8 +45,8 @@ class StoredRun(NamedTuple):
 
         With `other_allowed`, data that an override names in place of that may be any that fits the model.
         """
-        data, manifest = self.config.data, self.saved.manifest
-        if fingerprint_of(data) == manifest.data_fingerprint:
+        data, metadata = self.config.data, self.saved.metadata
+        if fingerprint_of(data) == metadata.data_fingerprint:
             dataset = open_dataset(data, self.config.run.seed)
         elif other_allowed and _place(data.shards) != _place(self.own_data.shards):
             dataset = self._other_data()
@@ -54,11 +55,10 @@ class StoredRun(NamedTuple):
                 f"data.shards={data.shards} is not the data that {self.path} was trained on, so its test "
                 f"images may have been training images; give the run's data as {remedy}"
             )
-        dataset.info = dataset.info.model_copy(update={"mean": manifest.data.mean, "std": manifest.data.std})
-        return dataset
+        return dataset.normalised_as(metadata.data)
 
     def _other_data(self) -> Dataset:
-        data, trained = self.config.data, self.saved.manifest.data
+        data, trained = self.config.data, self.saved.metadata.data
         dataset = open_dataset(
             data.model_copy(update={"samples": None, "validation": 0}), self.config.run.seed
         )
@@ -84,7 +84,7 @@ class StoredRun(NamedTuple):
         if Path(self.own_data.shards).expanduser().exists():
             with suppress(UserError):
                 own = open_dataset(self.own_data, self.config.run.seed)
-                if own.fingerprint == self.saved.manifest.data_fingerprint:
+                if own.fingerprint == self.saved.metadata.data_fingerprint:
                     trained = own.splits["train"].hashes()
         if trained is None or (hashes := dataset.split(split).hashes()) is None:
             return "whether the run was trained on any of its images cannot be checked"
@@ -98,14 +98,7 @@ def _place(shards: Address) -> Path:
     return Path(shards.parent_of(MANIFEST_NAME)).expanduser().resolve()
 
 
-def open_run(
-    path: Path,
-    best: bool = False,
-    trust_code: bool = False,
-    overrides: Keys | None = None,
-    world: "World | None" = None,
-) -> StoredRun:
-    """A run's last or best checkpoint, or the one at `path`. With a `world`, all its ranks call it."""
+def verified(path: Path, best: bool, world: "World | None" = None) -> Checkpoint:
     if world is None:
         saved = find(path, best)
     else:
@@ -121,11 +114,23 @@ def open_run(
             world.control.each(lambda: saved.verify(world.rank, world.size))
     except Damaged as error:
         raise Damaged(f"{error}; give another checkpoint's folder in place of the run") from None
-    stored = saved.manifest.config
-    shards = locate(stored["data.shards"], saved.manifest.working_directory)
-    own = make_config(stored, {"data.shards": shards, "parallel.expert_ranks": None})
+    return saved
+
+
+def open_run(
+    path: Path,
+    best: bool = False,
+    trust_code: bool = False,
+    overrides: Keys | None = None,
+    world: "World | None" = None,
+) -> StoredRun:
+    """A run's last or best checkpoint, or the one at `path`. With a `world`, all its ranks call it."""
+    saved = verified(path, best, world)
+    stored = saved.metadata.config
+    shards = locate(stored["data.shards"], saved.metadata.working_directory)
+    own = stored_config(path, stored | {"data.shards": shards, "parallel.expert_ranks": None}, trust_code)
     keys, overrides = keys_of(own), overrides or {}
-    free = (*resume.FREE, *FOR_EVALUATION, *(DISTRACTORS if own.data.task in DERIVED_TASKS else ()))
+    free = (*resume.free_keys(own), *FOR_EVALUATION, *(DISTRACTORS if own.data.task in DERIVED_TASKS else ()))
     if changed := [
         f"{key}={value} (it was {keys.get(key)})"
         for key, value in overrides.items()
@@ -137,5 +142,4 @@ def open_run(
             f"drop that. Evaluation takes {', '.join(FOR_EVALUATION[:4])} and the parallel keys"
         )
     config = make_config(keys, overrides)
-    refuse_code(path, config.model, trust_code)
     return StoredRun(path, saved, config, own.data)

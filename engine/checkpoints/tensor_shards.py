@@ -1,4 +1,4 @@
-"""A rank's tensors as pieces of the whole model's, which is how checkpoints forget the layout."""
+"""A rank's tensors as shards of the whole model's, which is how checkpoints forget the layout."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -21,20 +21,20 @@ class TensorShard(NamedTuple):
     """The ranks that hold these same values."""
 
 
-def pieces(
+def shards_of(
     network: nn.Module, tensors: Mapping[str, Tensor], rank: int = 0, ranks: int = 1
 ) -> list[TensorShard]:
     """`tensors` has the names and shapes of entries of the network's state dict."""
     owners, result = dict(expert_state(network)), []
     for name, tensor in tensors.items():
         shape, start, holders = tuple(tensor.shape), 0, range(ranks)
-        if experts := owners.get(name):
-            shape, start = (experts.count, *shape[1:]), experts.held.start * tensor[0].numel()
-            expert_ranks = experts.ranks.exchange.size
+        if (experts := owners.get(name)) is not None:
+            shape, start = (experts.count, *shape[1:]), experts.local_experts.start * tensor[0].numel()
+            expert_ranks = experts.context.dispatcher.size
             holders = range(rank % expert_ranks, ranks, expert_ranks)
         result.append(TensorShard(name, shape, start, tensor.detach().view(-1), holders))
     return result
 
 
 def under(prefix: str, group: list[TensorShard]) -> list[TensorShard]:
-    return [piece._replace(name=f"{prefix}/{piece.name}") for piece in group]
+    return [shard._replace(name=f"{prefix}/{shard.name}") for shard in group]

@@ -11,9 +11,8 @@ def _either(numbers: list[int]) -> str:
     return f"{', '.join(rest)} or {last}" if rest else last
 
 
-def expert_ranks(config: Config, ranks: int, node_ranks: int) -> int:
+def expert_ranks(experts: int, asked: int | None, ranks: int, node_ranks: int) -> int:
     """The size of an expert group. `node_ranks` divides the number of ranks of every node."""
-    experts, asked = config.moe.experts, config.parallel.expert_ranks
     if not experts:
         return 1
     if asked is None:
@@ -27,7 +26,7 @@ def expert_ranks(config: Config, ranks: int, node_ranks: int) -> int:
 
 
 def _rows_together(config: Config) -> int:
-    return math.lcm(config.moe.group if config.moe.experts else 1, config.data.rows_together)
+    return math.lcm(config.moe.images_per_group if config.moe.experts else 1, config.data.rows_together)
 
 
 def batch_unit(config: Config, ranks: int) -> int:

@@ -1,129 +1,24 @@
 """From a YAML recipe and `key=value` overrides to a checked `Config`."""
 
-import difflib
-import io
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
-from pmoe.address import Address
 from pmoe.engine.config import run_files
-from pmoe.engine.config.sections import Config
+from pmoe.engine.config.keys import CHOOSERS, FIELDS, TEXT_KEYS, Keys, flatten, section_of
+from pmoe.engine.config.sections import LOGGERS, Config, LogConfig
+from pmoe.engine.config.yaml_text import read_value, read_yaml
 from pmoe.errors import UserError
-from pmoe.models.config import idle_keys
-from pmoe.section import LocalPath, Section, explain
-from pmoe.text import decode
+from pmoe.models.config import ROUTERS
+from pmoe.models.networks.config import NETWORKS
+from pmoe.plugins import SectionT
+from pmoe.section import explain, refuse_switch, suggest
 
 SHIPPED = Path(__file__).parents[2] / "configs"
-MAX_BYTES = 2**20
-MAX_VALUES = 10_000
-MAX_DEPTH = 20
 LENGTHS = {"train.epochs", "train.steps"}
-
-Keys = dict[str, Any]
-"""Values by dotted key."""
-
-
-def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _fields(field.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
-
-
-FIELDS = dict(_fields(Config))
-TEXT_KEYS = {key for key, field in FIELDS.items() if field.annotation in (str, Address, LocalPath | None)}
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML would let the last of two equal keys win, read 010 as 8, and expand aliases without end."""
-
-    def __init__(self, text: str) -> None:
-        # As a stream, or its errors would quote the line, which may hold a secret.
-        super().__init__(io.StringIO(text))
-        self.depth, self.size = 0, 0
-        self.anchor_sizes: dict[str, int] = {}
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        event, before = self.peek_event(), self.size
-        if isinstance(event, yaml.AliasEvent):
-            # One inside its own anchor has no size yet, and no end.
-            self.size += self.anchor_sizes.get(str(event.anchor), MAX_BYTES * (event.anchor in self.anchors))
-        self.size += MAX_BYTES // MAX_VALUES + len(getattr(event, "value", ""))
-        if self.depth > MAX_DEPTH or self.size > MAX_BYTES:
-            problem = (
-                f"it is past the limit of {MAX_VALUES:,} values, aliases expanded, or {MAX_DEPTH} levels"
-            )
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
-        self.depth += 1
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        if event.anchor and not isinstance(event, yaml.AliasEvent):
-            self.anchor_sizes[event.anchor] = self.size - before
-        return node
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-            # A key is a name, even one such as `off` or `1.10`.
-            if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
-                key.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
-
-    def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
-        digits = node.value.replace("_", "")
-        return int(digits) if digits.lstrip("+-").isdigit() else node.value
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """A file's top-level mapping."""
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path} is over the limit of 1 MiB for a recipe; is it the right file?")
-        content = decode(path.read_bytes(), path).replace("\N{NO-BREAK SPACE}", " ")
-        tree = yaml.load("\n".join(line.rstrip() for line in content.split("\n")), _Loader)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error) else ""
-        if "got '?'" in str(error):
-            hint = "; put quotes around a URL"
-        cause = " ".join(str(error).replace('in "<file>",', "at").split())
-        raise UserError(f"cannot read {path}: {cause}{hint}") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold keys and values, such as `train: {{epochs: 10}}`")
-    return tree
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Keys:
-    """Dotted keys from nested ones, or from a mix of both."""
-    keys: Keys = {}
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        is_section = any(field.startswith(f"{key}.") for field in FIELDS)
-        if key == "model.options" or is_section:
-            if not isinstance(value, Mapping | None):
-                raise UserError(
-                    f"{key}={value}: {key} is a section; set a key inside it, as in {key}.KEY=VALUE"
-                )
-            found = flatten(value or {}, f"{key}.")
-        elif isinstance(value, Mapping) and not prefix:
-            found = {f"{key}.{inner}": each for inner, each in value.items()}
-        else:
-            found = {key: value}
-        if twice := keys.keys() & found.keys():
-            raise UserError(f"{min(twice)} is given twice; remove one")
-        keys |= found
-    return keys
 
 
 def merge(*layers: Keys) -> Keys:
@@ -132,9 +27,50 @@ def merge(*layers: Keys) -> Keys:
     for layer in layers:
         if any(layer.get(key) is not None for key in LENGTHS):
             keys = {key: value for key, value in keys.items() if key not in LENGTHS}
-        idle = idle_keys(layer)
+        idle = _idle_under(layer, keys)
         keys = {key: value for key, value in keys.items() if key not in idle} | layer
     return keys
+
+
+def _idle_under(layer: Keys, inherited: Keys) -> set[str]:
+    """The inherited keys that a layer leaves with no effect, as when it names another router."""
+    keys, idle = inherited | layer, set[str]()
+    for chooser in CHOOSERS:
+        before, name = (
+            section_of(inherited, chooser.section),
+            chooser.named_in(section_of(keys, chooser.section)),
+        )
+        if before and name != chooser.named_in(before):
+            own = chooser.config_class(name).model_fields
+            idle |= {f"{chooser.section}.{key}" for key in before if key not in own and "losses." not in key}
+    if section_of(inherited, "moe") and NETWORKS.key in layer and not takes_moe(str(layer[NETWORKS.key])):
+        idle |= {key for key in inherited if key.startswith("moe.")}
+    elif section_of(inherited, "moe") and (moe := section_of(layer, "moe")):
+        router = ROUTERS.config_class(ROUTERS.named_in(section_of(keys, "moe")))
+        idle |= {f"moe.{key}" for key in router.idle_keys(moe)}
+    if LOGGERS.key in layer:
+        known = _logger_keys(_validated(LogConfig, {"loggers": layer[LOGGERS.key]}, "log."))
+        idle |= {f"log.{key}" for key in section_of(inherited, "log") if key not in known}
+    return idle
+
+
+def takes_moe(kind: str) -> bool:
+    """Whether a network is built by the recipe's `moe` section."""
+    return kind in NETWORKS.shipped or NETWORKS.takes(kind, "moe")
+
+
+def _logger_keys(log: LogConfig) -> set[str]:
+    return {
+        *LogConfig.model_fields,
+        *(key for name in log.loggers for key in LOGGERS.config_class(name).model_fields),
+    }
+
+
+def _validated(section: type[SectionT], values: Keys, prefix: str = "") -> SectionT:
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        raise UserError(explain(error, prefix)) from None
 
 
 def parse_overrides(overrides: Iterable[str]) -> Keys:
@@ -148,7 +84,7 @@ def parse_overrides(overrides: Iterable[str]) -> Keys:
             keys[key] = text
             continue
         try:
-            keys[key] = yaml.load(text, _Loader)
+            keys[key] = read_value(text)
         except (ValueError, yaml.YAMLError):
             raise UserError(
                 f"{key}: cannot read the value; write a list as [1,2], and quote any URL in it"
@@ -181,39 +117,79 @@ def recipe_keys(name: str, folder: Path = Path(), inside: tuple[Path, ...] = ())
     return keys
 
 
-def make_config(*layers: Keys) -> Config:
-    tree: dict[str, Any] = {"train": {}}
-    for key, value in merge(*layers).items():
-        if key not in FIELDS and not key.startswith("model.options."):
-            raise UserError(f"unknown key {key}; {_suggestion(key)}")
-        # pydantic would take `yes` for the number 1.
-        if isinstance(value, bool) and key in FIELDS and FIELDS[key].annotation not in (bool, bool | None):
-            raise UserError(f"{key}={str(value).lower()}: it is not a switch; give it a value")
+def _tree(keys: Keys) -> dict[str, Any]:
+    """Nested again. The keys of networks, routers, tasks and loggers are left for those to check."""
+    tree: dict[str, Any] = {name: {} for name in ("train", "model", "moe", "task", "log")}
+    for key, value in keys.items():
+        section, _, name = key.partition(".")
+        is_open = section in ("model", "moe", "task", "log") and name and "." not in name
+        if key not in FIELDS and not is_open and not key.startswith("model.options."):
+            raise UserError(f"unknown key {key}; {suggest(key, FIELDS)}")
+        if key in FIELDS and (not is_open or name in LogConfig.model_fields):
+            refuse_switch(key, value, FIELDS[key])
         *sections, name = key.split(".", 2)
         branch = tree
         for section in sections:
             branch = branch.setdefault(section, {})
         branch[name] = value
-    try:
-        return Config.model_validate(tree)
-    except ValidationError as error:
-        raise UserError(explain(error)) from None
+    return tree
+
+
+def make_config(*layers: Keys) -> Config:
+    """Imports what the keys name by import path. For keys that were stored, see `stored_config`."""
+    tree = _tree(merge(*layers))
+    for chooser in CHOOSERS:
+        tree[chooser.section] = chooser.configure(tree[chooser.section])
+    if not takes_moe(kind := tree["model"].kind):
+        given = tree["moe"].model_dump(exclude_defaults=True)
+        if wrong := sorted(key for key, value in given.items() if (key, value) != ("experts", 0)):
+            raise UserError(
+                f"moe.{wrong[0]} has no effect on model.kind={kind}, "
+                "which does not take `moe` as it is built; "
+                "remove it, or set it on the layers"
+            )
+        tree["moe"] = ROUTERS.configure({"experts": 0})
+    config = _validated(Config, tree)
+    known = _logger_keys(config.log)
+    for name in sorted(tree["log"].keys() - known):
+        if name in LOGGERS.shipped_fields:
+            raise UserError(
+                f"log.{name} has no effect unless log.loggers names its logger; add that, or remove it"
+            )
+        raise UserError(
+            f"unknown key log.{name}; {suggest(f'log.{name}', [f'log.{key}' for key in sorted(known)])}"
+        )
+    for name in config.log.loggers:
+        config.log.of_logger(name)
+    return config
+
+
+def refuse_code(path: Path, keys: Keys, trust_code: bool) -> None:
+    """Stored keys may be a stranger's."""
+    for chooser in CHOOSERS:
+        name = chooser.named_in(section_of(keys, chooser.section))
+        if chooser.is_foreign(name) and ":" in name and not trust_code:
+            raise UserError(
+                f"{path} names {chooser.key}={name}, and opening it would import and run that code; "
+                "if you trust it, pass --trust-code, or trust_code=True in Python"
+            )
+
+
+def stored_config(path: Path, keys: Keys, trust_code: bool) -> Config:
+    """That of a stored run, without its loggers, which only a live job needs."""
+    refuse_code(path, keys, trust_code)
+    unused = {
+        f"log.{key}"
+        for key in section_of(keys, "log")
+        if key == "loggers" or key not in LogConfig.model_fields
+    }
+    if NETWORKS.is_foreign(kind := NETWORKS.named_in(section_of(keys, "model"))):
+        # Version 0.1.0 let a user's network have any of the shipped keys.
+        own = NETWORKS.config_class(kind).model_fields
+        unused |= {f"model.{key}" for key in NETWORKS.shipped_fields if key not in own}
+        unused |= set() if takes_moe(kind) else {key for key in keys if key.startswith("moe.")}
+    return make_config({key: value for key, value in keys.items() if key not in unused})
 
 
 def load_recipe(name: str, overrides: Iterable[str] = ()) -> Config:
     return make_config(recipe_keys(name), parse_overrides(overrides))
-
-
-def keys_of(config: Config) -> Keys:
-    """`data.shards` stays an `Address`, so a config made from these can still read it."""
-    return flatten(config.model_dump(mode="json")) | {"data.shards": config.data.shards}
-
-
-def _suggestion(key: str) -> str:
-    same_name = [field for field in FIELDS if field.rpartition(".")[2] == key.lower().rpartition(".")[2]]
-    if close := same_name or difflib.get_close_matches(key.lower(), FIELDS, n=2, cutoff=0.75):
-        return f"did you mean {' or '.join(close)}?"
-    section = key.partition(".")[0]
-    if section in Config.model_fields:
-        return f"use one of {', '.join(field for field in FIELDS if field.startswith(f'{section}.'))}"
-    return f"the sections are {', '.join(Config.model_fields)}"

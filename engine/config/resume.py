@@ -1,18 +1,20 @@
 """Which keys may change once a run has begun, and what a run keeps of those that did."""
 
+from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import BaseModel
 
 from pmoe.data.config import DataConfig
-from pmoe.engine.config.recipe import LENGTHS, keys_of, make_config
+from pmoe.engine.config.keys import CHOOSERS, Keys, keys_of, section_of
+from pmoe.engine.config.recipe import LENGTHS, make_config, stored_config
 from pmoe.engine.config.schedule import Schedule
 from pmoe.engine.config.sections import Config
 from pmoe.errors import UserError
 
 FREE = (
-    *("run.dir", "train.stop_at", "train.compile", "model.recompute"),
+    *("run.dir", "train.stop_at", "train.compile"),
     *(f"parallel.{key}" for key in ("expert_ranks", "zero", "device", "threads", "timeout", "patience")),
     *("log.", "eval.", "checkpoint."),
     *(f"data.{key}" for key in DataConfig.FREE_ON_RESUME),
@@ -23,7 +25,6 @@ AMENDABLE = (
     *("optim.schedule", "optim.milestones", "optim.gamma", "train.precision"),
 )
 """A run can go on with other values of these, but is then no longer the run of any one recipe."""
-FROM_SOURCE = ("model.activation", "model.class_token", "model.norm_after_pool")
 
 
 class Amendment(BaseModel):
@@ -54,8 +55,36 @@ def recipe_text(config: Config, history: History) -> str:
 def settle(config: Config, began: Config) -> Config:
     """Unset keys are taken from the device or from `train.init` when a run begins, and then kept."""
     ours, theirs = keys_of(config), keys_of(began)
-    settled = ("train.precision", *FROM_SOURCE) if config.train.init else ("train.precision",)
-    return make_config(ours | {key: theirs[key] for key in settled if ours[key] is None})
+    inherited = [f"model.{key}" for key in config.model.inherited if config.train.init]
+    return make_config(
+        ours | {key: theirs.get(key) for key in ("train.precision", *inherited) if ours[key] is None}
+    )
+
+
+def other_code(stored: Keys, config: Config) -> Amendment | None:
+    """A stored run's network, router or task that `config` does not name, and so must not be imported."""
+    ours = keys_of(config)
+    for chooser in CHOOSERS:
+        if (before := chooser.named_in(section_of(stored, chooser.section))) != ours[chooser.key]:
+            return Amendment(step=0, key=chooser.key, before=before, after=ours[chooser.key])
+    return None
+
+
+def earlier_config(path: Path, stored: Keys, config: Config) -> Config:
+    """That of the run which `config` is to go on with."""
+    if other := other_code(stored, config):
+        raise UserError(
+            f"cannot resume {config.run.dir} with {other}; change that back, or set another run.dir"
+        )
+    return stored_config(path, stored, trust_code=True)
+
+
+def _networks_free_keys(config: Config) -> tuple[str, ...]:
+    return tuple(f"model.{key}" for key in config.model.free_on_resume)
+
+
+def free_keys(config: Config) -> tuple[str, ...]:
+    return (*FREE, *_networks_free_keys(config))
 
 
 def is_among(key: str, keys_and_sections: tuple[str, ...]) -> bool:
@@ -64,6 +93,7 @@ def is_among(key: str, keys_and_sections: tuple[str, ...]) -> bool:
 
 def changes(before: Config, after: Config, free: tuple[str, ...], step: int = 0) -> list[Amendment]:
     old, new = keys_of(before), keys_of(after)
+    free += _networks_free_keys(after)
     return [
         Amendment(step=step, key=key, before=old.get(key), after=new.get(key))
         for key in old | new
@@ -79,7 +109,7 @@ def amendments(began: Config, step: int, config: Config, images: int, amend: boo
     """What going on from `step` with `config` changes. Refused unless it is nothing, or `amend` allows it."""
     refusal = f"cannot resume {config.run.dir} with"
     # Only BatchNorm and a per-image head's losses see where the micro-batches are cut.
-    free = (*FREE, "train.accumulate") if config.model.kind in ("vit", "two_layer") else FREE
+    free = (*FREE, "train.accumulate") if config.model.batch_independent else FREE
     changed = changes(began, config, free, step)
     if fixed := [each for each in changed if each.key not in (*AMENDABLE, *LENGTHS)]:
         raise UserError(f"{refusal} {listing(fixed)}; change that back, or set another run.dir")
@@ -90,7 +120,8 @@ def amendments(began: Config, step: int, config: Config, images: int, amend: boo
             f"change that back, and to end early set train.stop_at={after.steps}; or set another run.dir"
         )
     alters_the_past = after.steps > before.steps and (
-        config.moe.noise_decay or any(before.rate(done) != after.rate(done) for done in range(step))
+        config.moe.follows_progress
+        or any(before.learning_rate(done) != after.learning_rate(done) for done in range(step))
     )
     changed = [each for each in changed if alters_the_past or each.key not in LENGTHS]
     if changed and not amend:

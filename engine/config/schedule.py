@@ -23,7 +23,7 @@ class Schedule:
         self.router_steps = train.router_epochs * self.epoch_steps
         self.steps = self.router_steps + (train.steps or (train.epochs or 0) * self.epoch_steps)
 
-    def rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         optim = self.optim
         if step < self.router_steps:
             return optim.lr

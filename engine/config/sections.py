@@ -1,20 +1,24 @@
 """A whole recipe, and the engine's own sections. Imports no torch, so that mistakes are reported at once."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializeAsAny,
     field_validator,
     model_validator,
 )
 
 from pmoe.data.config import DataConfig
-from pmoe.models.config import ModelConfig, MoEConfig, Share, Size, Weight
-from pmoe.section import LocalPath, Section
+from pmoe.models.config import MoEConfig
+from pmoe.models.networks.config import ModelConfig
+from pmoe.plugins import Plugins
+from pmoe.section import LocalPath, Section, Share, Size, Weight
 
 Steps = Annotated[int, Field(gt=0, le=10**12)]
 
@@ -36,7 +40,7 @@ class TrainConfig(Section):
     steps: Steps | None = None
     """The run's length in optimizer steps."""
     init: LocalPath | None = None
-    """Start from a run, an export, or a timm or Hugging Face ViT: a path, or `hf:OWNER/MODEL`."""
+    """Start from a run, an export, or a timm or Hugging Face model: a path, or `hf:OWNER/MODEL`."""
     router_epochs: Annotated[int, Field(ge=0, le=10**12)] = 0
     """Separate training: first fit the routers alone for this many more epochs, then freeze them."""
     stop_at: PositiveInt | None = None
@@ -44,7 +48,7 @@ class TrainConfig(Section):
     precision: Literal["fp32", "bf16"] | None = None
     """Default: bf16 on GPUs, fp32 on CPU. Weights, routers and evaluation are always fp32."""
     compile: bool | None = None
-    """Use `torch.compile`. Default: on GPUs, unless `moe.dropless` makes the shapes vary."""
+    """Use `torch.compile`. Default: on GPUs, unless the router makes the shapes vary."""
     label_smoothing: Share = 0
     """The share of each target that is spread over all classes."""
     ema: Share = 0
@@ -71,11 +75,11 @@ class OptimConfig(Section):
     clip: Weight = 0
     """The largest gradient norm, over all ranks' experts too; 0 is off."""
     warmup_steps: Annotated[int, Field(ge=0, le=10**12)] = 0
-    """The rate rises linearly over these steps."""
+    """The learning rate rises linearly over these steps."""
     schedule: Literal["constant", "cosine", "step"] = "constant"
-    """The rate after the warm-up."""
+    """The learning rate after the warm-up."""
     milestones: tuple[Share, ...] = (0.6, 0.8)
-    """For `step`: the shares of the run at which the rate falls."""
+    """For `step`: the shares of the run at which the learning rate falls."""
     gamma: Annotated[float, Field(gt=0, le=1000)] = 0.1
     """For `step`: the factor at each milestone."""
 
@@ -104,13 +108,73 @@ class ParallelConfig(Section):
         return zero
 
 
+class TaskConfig(Section):
+    """The keys of every task. A task's own go in a subclass, which it names in its attribute `Config`."""
+
+    kind: str = "classification"
+    """What is learnt: `classification`, or your own `Task` as `package.module:Class`."""
+
+
+class LoggerConfig(Section):
+    """The base of a logger's own keys, which it names in its attribute `Config`.
+
+    They go in the `log` section.
+    """
+
+
+class WandbConfig(LoggerConfig):
+    project: str = "pmoe"
+    """The Weights & Biases project. Its own environment variables give the rest, such as `WANDB_ENTITY`."""
+
+
+class MlflowConfig(LoggerConfig):
+    experiment: str = "pmoe"
+    """The MLflow experiment. `MLFLOW_TRACKING_URI` gives the server."""
+
+
+TASKS = Plugins(
+    "task.kind",
+    "pmoe:Task",
+    TaskConfig,
+    {
+        "classification": ("pmoe.engine.training.classification:Classification", TaskConfig),
+        "routers_first": ("pmoe.engine.training.classification:RoutersFirst", TaskConfig),
+    },
+)
+LOGGERS = Plugins(
+    "log.loggers",
+    "pmoe:Logger",
+    LoggerConfig,
+    {
+        "jsonl": ("pmoe.engine.monitoring.file_loggers:JsonLines", LoggerConfig),
+        "tensorboard": ("pmoe.engine.monitoring.file_loggers:TensorBoard", LoggerConfig),
+        "wandb": ("pmoe.engine.monitoring.wandb_logger:Wandb", WandbConfig),
+        "mlflow": ("pmoe.engine.monitoring.mlflow_logger:Mlflow", MlflowConfig),
+    },
+)
+
+
 class LogConfig(Section):
+    # The loggers' own keys, which `make_config` checks.
+    model_config = ConfigDict(extra="allow")
+
+    loggers: tuple[str, ...] = ("jsonl", "tensorboard")
+    """Any of `jsonl`, which is always on, `tensorboard`, `wandb`, `mlflow` and `package.module:Class`."""
     every: PositiveInt = 20
     """Steps between lines of metrics."""
     profile: PositiveInt | None = None
     """Write a profiler trace of this step on rank 0 to `trace.json`, with the phases labelled."""
     peak_tflops: PositiveFloat | None = None
     """One rank's peak, for `perf/mfu`. It is known for A100, H100 and H200 in bf16."""
+
+    @field_validator("loggers", mode="before")
+    @classmethod
+    def _listed(cls, names: Any) -> Any:
+        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names or []
+
+    def of_logger(self, name: str) -> LoggerConfig:
+        own = LOGGERS.config_class(name).model_fields
+        return LOGGERS.configure({k: v for k, v in (self.model_extra or {}).items() if k in own}, name)
 
 
 class EvalConfig(Section):
@@ -128,10 +192,13 @@ class CheckpointConfig(Section):
 
 
 class Config(Section):
+    """A whole recipe, as `make_config` checks it."""
+
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
-    model: ModelConfig = ModelConfig()
-    moe: MoEConfig = MoEConfig()
+    model: SerializeAsAny[ModelConfig]
+    moe: SerializeAsAny[MoEConfig]
+    task: SerializeAsAny[TaskConfig]
     train: TrainConfig
     optim: OptimConfig = OptimConfig()
     parallel: ParallelConfig = ParallelConfig()
@@ -139,7 +206,18 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
+    @property
+    def task_name(self) -> str:
+        two_phases = self.task.kind == "classification" and self.train.router_epochs
+        return "routers_first" if two_phases else self.task.kind
+
     @model_validator(mode="after")
-    def _moe_fits_model(self) -> Self:
-        self.moe.check_network(self.model.kind)
+    def _nothing_idle(self) -> Self:
+        # The dense baseline of any recipe is allowed.
+        idle = self.model.idle_moe_keys(self.moe) if self.moe.experts else set()
+        if wrong := sorted(self.moe.model_dump(exclude_defaults=True).keys() & idle):
+            raise ValueError(f"moe.{wrong[0]} has no effect on model.kind={self.model.kind}; remove it")
+        kind = self.task.kind
+        if self.train.label_smoothing and kind not in TASKS.shipped and not TASKS.takes(kind, "train"):
+            raise ValueError(f"train.label_smoothing has no effect on task.kind={kind}; set it to 0")
         return self

@@ -1,5 +1,8 @@
 """Where a step's time goes, from the profiler's events and the `pmoe.*` labels in the code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +15,13 @@ BACKWARD = "autograd::engine::evaluate_function: "
 
 def profiler(device: torch.device) -> profile:
     return profile(activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda"))
+
+
+@contextmanager
+def traced(file: Path, device: torch.device) -> Iterator[None]:
+    with profiler(device) as trace:
+        yield
+    trace.export_chrome_trace(str(file))
 
 
 def milliseconds(finished: profile, device: torch.device) -> dict[str, float]:

@@ -9,26 +9,24 @@ from torch.profiler import record_function
 
 from pmoe.models.context import Group
 
-# An op cannot take a process group, so it takes the group's name.
-_GROUPS: dict[str, dist.ProcessGroup] = {}
 # Transfers under way, by the address of their ticket: the requests, and the buffers that they use.
 _UNDER_WAY: dict[int, tuple[list[dist.Work], Tensor, list[Tensor]]] = {}
 traffic = {"bytes": 0}
 """What this rank's all-to-alls have sent so far."""
-IN_STEP: dict[str, Any] = {"shape_padding": False, "reorder_for_peak_memory": False}
-"""Options for `torch.compile`. Transfers are matched by their order, which Inductor is free to change. It
-decides on padding by each rank's own timings, so ranks could otherwise end up with different orders."""
+COMPILE_OPTIONS: dict[str, Any] = {"shape_padding": False, "reorder_for_peak_memory": False}
+"""For Inductor. Transfers are matched by their order, which it is free to change. It decides on padding by
+each rank's own timings, so ranks could otherwise end up with different orders."""
 
 
-def register(group: dist.ProcessGroup) -> str:
-    _GROUPS[group.group_name] = group
-    return group.group_name
+def process_group(name: Any) -> dist.ProcessGroup:
+    """An op cannot take a process group, nor can a model that holds one be copied; so both take its name."""
+    return dist.distributed_c10d._resolve_process_group(name)
 
 
 @torch.library.custom_op("pmoe::sum", mutates_args=())
 def _sum(x: Tensor, group: str) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=_GROUPS[group])
+    dist.all_reduce(total, group=process_group(group))
     return total
 
 
@@ -39,7 +37,7 @@ def _send(x_R: Tensor, group: str) -> Tensor:
     The buffers are the op's own, since a compiled graph reuses any that it can see.
     """
     with record_function("pmoe.all_to_all"):
-        ranks, me = _GROUPS[group], _GROUPS[group].rank()
+        ranks, me = process_group(group), process_group(group).rank()
         inbox_R, ticket = x_R.new_empty(x_R.shape), x_R.new_empty(1)
         others = [(me + offset) % len(x_R) for offset in range(1, len(x_R))]
         outbox = [x_R[other].clone(memory_format=torch.contiguous_format) for other in others]
@@ -97,7 +95,7 @@ class Transfer(NamedTuple):
 
 class TorchGroup(Group):
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.size, self.group = group.size(), register(group)
+        self.size, self.rank, self.name = group.size(), group.rank(), group.group_name
 
     def sum(self, x: Tensor) -> Tensor:
-        return x if self.size == 1 else _sum(x, self.group)
+        return x if self.size == 1 else _sum(x, self.name)

@@ -2,7 +2,10 @@
 
 import os
 import signal
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 import psutil
@@ -27,6 +30,21 @@ def listen() -> None:
     for number in SIGNALS:
         signal.signal(number, _note)
     download.stop_signal = received
+
+
+@contextmanager
+def listening() -> Iterator[None]:
+    """As `listen`, for a program that goes on afterwards. Only the main thread can have handlers."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in SIGNALS if is_main}
+    if is_main:
+        listen()
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _received.clear()
 
 
 def hear_of(number: int) -> None:

@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 from pmoe.engine.config.sections import ParallelConfig
+from pmoe.engine.parallel.groups import default_device_type
 from pmoe.engine.runtime import devices
 from pmoe.engine.runtime.backend_flags import tune
-from pmoe.engine.watch import meet_and_watch
+from pmoe.engine.runtime.watchdog import meet_and_watch
 from pmoe.errors import UserError
 
 T = TypeVar("T")
@@ -58,22 +59,8 @@ class World:
     node_ranks: int
     """The most consecutive ranks that always share a node."""
     device: torch.device
-    timeout: timedelta
-    """For a collective: `parallel.patience`."""
     control: Channel
     saving: Channel
-    _groups: dict[int, tuple[dist.ProcessGroup, dist.ProcessGroup]] = field(default_factory=dict)
-
-    def groups(self, expert_ranks: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
-        """This rank's expert group, which is consecutive ranks, and the ranks that hold the same experts."""
-        if expert_ranks not in self._groups:
-            table = torch.arange(self.size).view(-1, expert_ranks)
-            experts, replicas = (
-                cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(rows.tolist(), self.timeout)[0])
-                for rows in (table, table.T)
-            )
-            self._groups[expert_ranks] = experts, replicas
-        return self._groups[expert_ranks]
 
 
 _JOINED: list[tuple[World, int]] = []
@@ -82,18 +69,23 @@ _JOINED: list[tuple[World, int]] = []
 def join(config: ParallelConfig) -> World:
     """Joins the ranks that torchrun's environment variables describe, or makes a world of one.
 
-    A process joins once; later calls only set its threads.
+    A process group that is there already is used. A process joins once; later calls only set its threads.
     """
-    if not _JOINED:
-        _JOINED.append(_connect(config))
+    if not _JOINED or not dist.is_initialized():
+        _JOINED[:] = [_connect(config)]
     world, cores = _JOINED[0]
     torch.set_num_threads(config.threads or cores)
     return world
 
 
 def _connect(config: ParallelConfig) -> tuple[World, int]:
-    store, rank, size, _ = meet_and_watch(config.timeout)
-    device, patience = devices.pick_device(config.device), timedelta(seconds=config.patience)
+    adopted = dist.is_initialized()
+    if adopted:
+        store: Any = dist.PrefixStore("pmoe", dist.distributed_c10d._get_default_store())
+        rank, size, wanted = dist.get_rank(), dist.get_world_size(), default_device_type()
+    else:
+        (store, rank, size, _), wanted = meet_and_watch(config.timeout), config.device
+    device, patience = devices.pick_device(wanted), timedelta(seconds=config.patience)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     store.set_timeout(patience)
@@ -104,15 +96,16 @@ def _connect(config: ParallelConfig) -> tuple[World, int]:
     # DeepSpeed takes its device from these, and insists that Open MPI's local rank agrees.
     os.environ["DS_ACCELERATOR"], os.environ["LOCAL_RANK"] = device.type, str(device.index or 0)
     os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
-    # It also makes groups of its own, which get torch's default timeouts.
+    # Its groups, and those of the experts, get torch's default timeouts.
     dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = patience
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
-    )
+    if not adopted:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
+        )
     if size == 1:
         # Or NCCL would warn. Several ranks do this in `guarded`, once they know that all are done.
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     tune(device)
     channels = Channel(patience), Channel(patience)
-    world = World(rank, size, devices.node_ranks(places), device, patience, *channels)
+    world = World(rank, size, devices.node_ranks(places), device, *channels)
     return world, devices.threads(places, rank)

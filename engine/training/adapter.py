@@ -14,14 +14,14 @@ from deepspeed.utils import groups as deepspeed_groups
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from pmoe.engine.checkpoints.tensor_shards import TensorShard, pieces, under
-from pmoe.engine.config.sections import Config
-from pmoe.engine.parallel.collectives import TorchGroup
-from pmoe.engine.runtime.world import World
+from pmoe.engine.checkpoints.tensor_shards import TensorShard, shards_of, under
+from pmoe.engine.config.sections import OptimConfig, TrainConfig
+from pmoe.engine.parallel.gradients import gradient_norm, reduce_gradients, scale_to_norm, split_parameters
+from pmoe.engine.training.objective import Objective
+from pmoe.engine.training.optimizer import ParameterGroup, create_moments, make_optimizer
 from pmoe.errors import UserError
 from pmoe.models.context import ParallelContext
 from pmoe.models.experts.base import expert_state
-from pmoe.models.networks.build import Network
 
 MAX_BUCKET = 50_000_000
 
@@ -57,36 +57,41 @@ def start_deepspeed(device: torch.device) -> None:
 
 
 class Engine:
-    """Runs `objective`, a module that holds `network`, and updates the network's weights."""
+    """Runs an objective, and updates its network's weights.
+
+    At ZeRO 0 the gradients are reduced and clipped as in a user's own loop. At stages 1 and 2 DeepSpeed does
+    both.
+    """
 
     def __init__(
-        self, objective: nn.Module, network: Network, config: Config, world: World, ranks: ParallelContext
+        self,
+        objective: Objective,
+        groups: list[ParameterGroup],
+        train: TrainConfig,
+        optim: OptimConfig,
+        zero: int,
+        context: ParallelContext,
     ) -> None:
-        self.network, self.config, self.world = network, config, world
-        self.expert_ranks, self.zero = ranks.exchange.size, config.parallel.zero
-        self.expert_peers = TorchGroup(world.groups(self.expert_ranks)[0])
-        self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        self.sharded = dict(expert_state(network))
-        start_deepspeed(world.device)
+        self.network, self.train, self.optim = objective.network, train, optim
+        self.context, self.zero, self.expert_ranks = context, zero, context.experts.size
+        self.parameters = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+        self.device = next(iter(self.parameters.values())).device
+        self.sharded = dict(expert_state(self.network))
+        self.dense, self.experts = split_parameters(self.network)
+        start_deepspeed(self.device)
         if self.sharded:
             self._mark_experts(objective)
-        self.optimizer = self._optimizer()
+        apart = split_params_into_different_moe_groups_for_optimizer(groups)
+        self.optimizer = make_optimizer([group for group in apart if group["params"]], optim)
         self.engine = deepspeed.initialize(
             model=objective, optimizer=self.optimizer, config=self._settings()
         )[0]
         self.engine.allreduce_gradients = record_function("pmoe.gradient_reduction")(
             self.engine.allreduce_gradients
         )
-        # Alone at stage 0, it would copy every gradient twice to reduce it with no one.
-        self.engine.enable_backward_allreduce = world.size > 1 or self.zero > 0
-        if world.size == self.expert_ranks:
-            # Likewise for experts that no other rank holds; of their reduction only the mean is left.
-            self.engine._reduce_expert_gradients = self._average_expert_gradients
-        self._create_moments()
-
-    def _average_expert_gradients(self, by_group: dict[str, list[Tensor]], _: int) -> None:
-        for gradients in filter(None, by_group.values()):
-            torch._foreach_div_(gradients, self.world.size)
+        self.engine.enable_backward_allreduce = zero > 0
+        # Under ZeRO these are of the flat partitions.
+        self.moments = create_moments(self.optimizer, optim)
 
     def _mark_experts(self, objective: nn.Module) -> None:
         marker = objective.marker = _Marker(next(iter(self.sharded.values())).count, self.expert_ranks)
@@ -97,35 +102,15 @@ class Engine:
                 # Untagged, rank 0's experts would be broadcast to all.
                 parameter.allreduce, parameter.group_name = False, marker.expert_group_name
 
-    def _optimizer(self) -> torch.optim.Optimizer:
-        optim = self.config.optim
-        routers = {p for layer in self.network.moe_layers().values() for p in layer.router.parameters()}
-        by_kind: dict[tuple[float, bool], list[nn.Parameter]] = {}
-        for name, parameter in self.parameters.items():
-            is_matrix = parameter.ndim - (name in self.sharded) > 1 and not name.endswith(
-                ("_embed", "_token")
-            )
-            apart = parameter in routers and self.config.train.router_epochs > 0
-            by_kind.setdefault((optim.weight_decay * is_matrix, apart), []).append(parameter)
-        # DeepSpeed would merge groups of the same name.
-        named = [
-            {"name": f"{decay} {apart}", "params": members, "weight_decay": decay, "routers": apart}
-            for (decay, apart), members in by_kind.items()
-        ]
-        groups = [g for g in split_params_into_different_moe_groups_for_optimizer(named) if g["params"]]
-        if optim.name == "adamw":
-            return torch.optim.AdamW(groups, optim.lr, optim.betas, fused=True)
-        return torch.optim.SGD(groups, optim.lr, optim.momentum, fused=True)
-
     def _settings(self) -> dict[str, Any]:
-        train = self.config.train
+        train = self.train
         # The default buckets reserve 1.9 GB, whatever the model. ZeRO needs an even size.
         bucket = min(MAX_BUCKET, sum(p.numel() for p in self.parameters.values()) // 2 * 2 + 1024)
         return {
             "train_batch_size": train.batch_size,
             "gradient_accumulation_steps": train.accumulate,
             # At stage 0 `step` clips instead, as DeepSpeed would apply a gradient that is not finite.
-            "gradient_clipping": self.config.optim.clip if self.zero else 0,
+            "gradient_clipping": self.optim.clip if self.zero else 0,
             "zero_allow_untested_optimizer": True,
             "zero_optimization": {
                 "stage": self.zero,
@@ -135,71 +120,61 @@ class Engine:
             "timers": {"throughput": {"enabled": False}},
         }
 
-    def _create_moments(self) -> None:
-        """Torch makes them in the first step, which is too late to restore them."""
-        adam = self.config.optim.name == "adamw"
-        self.moments = (
-            ["exp_avg", "exp_avg_sq"] if adam else ["momentum_buffer"] * (self.config.optim.momentum > 0)
-        )
-        # Under ZeRO these are the flat partitions.
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                state = self.optimizer.state[parameter]
-                state.update({moment: torch.zeros_like(parameter) for moment in self.moments})
-                if adam:
-                    state["step"] = torch.zeros((), device=parameter.device)
-
     def moment_shards(self) -> list[TensorShard]:
         """This rank's part of the optimizer's state."""
-        whole = pieces(self.network, self.parameters, self.world.rank, self.world.size)
+        whole = shards_of(self.network, self.parameters, self.context.world.rank, self.context.world.size)
         result = []
         parameter: Any
-        for piece, parameter in zip(whole, self.parameters.values(), strict=True):
+        for shard, parameter in zip(whole, self.parameters.values(), strict=True):
             owner, span = parameter, slice(None)
             if self.zero:
                 if (mapping := parameter._hp_mapping) is None:
                     continue
                 (owner,) = self.optimizer.param_groups[mapping.param_group_index]["params"]
-                there, me = mapping.hp_fragment_address, self.world.rank
+                there, me = mapping.hp_fragment_address, self.context.world.rank
                 span = slice(there.start, there.start + there.numel)
-                piece = piece._replace(
-                    start=piece.start + mapping.lp_fragment_address.start, holders=range(me, me + 1)
+                shard = shard._replace(
+                    start=shard.start + mapping.lp_fragment_address.start, holders=range(me, me + 1)
                 )
             for moment in self.moments:
                 result += under(
-                    moment, [piece._replace(values=self.optimizer.state[owner][moment].view(-1)[span])]
+                    moment, [shard._replace(values=self.optimizer.state[owner][moment].view(-1)[span])]
                 )
         return result
 
     def set_steps_done(self, steps: int) -> None:
-        train = self.config.train
+        train = self.train
         self.engine.global_steps, self.engine.global_samples = steps, steps * train.batch_size
         self.engine.micro_steps = steps * train.accumulate
         for state in self.optimizer.state.values():
             if "step" in state:
                 state["step"].fill_(steps)
 
-    def set_rates(self, rate: float, router_rate: float) -> None:
+    def set_learning_rate(self, learning_rate: float, phase: int) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = router_rate if group["routers"] else rate
+            group["lr"] = learning_rate if phase in group["phases"] else 0
 
     def forward(self, *inputs: Any) -> Any:
         return self.engine(*inputs)
 
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss)
+        if not self.zero and self.engine.is_gradient_accumulation_boundary():
+            world = self.context.world
+            reduce_gradients(self.dense, world, world.size)
+            reduce_gradients(self.experts, self.context.replicas, world.size)
 
     def next_micro_batch(self) -> None:
         self.engine.step()
 
     def squared_gradient(self, parameters: Iterable[Any]) -> Tensor:
         """This rank's term of the squared gradient norm of some parameters, between backward and step."""
-        total = torch.zeros((), device=self.world.device)
+        total = torch.zeros((), device=self.device)
         for parameter in parameters:
             if not parameter.requires_grad:
                 continue
             if not self.zero and parameter.grad is not None:
-                copies = self.world.size // (
+                copies = self.context.world.size // (
                     1 if getattr(parameter, "allreduce", True) else self.expert_ranks
                 )
                 total += parameter.grad.norm().square() / copies
@@ -217,21 +192,10 @@ class Engine:
         if self.zero:
             self.engine.step()
             return float(self.engine.get_global_grad_norm())
-        dense: list[Tensor] = []
-        experts: list[Tensor] = []
-        for name, parameter in self.parameters.items():
-            if parameter.grad is None:
-                # As DeepSpeed's reduction does, so that an unused weight decays alike on every layout.
-                parameter.grad = torch.zeros_like(parameter)
-            (experts if name in self.sharded and self.expert_ranks > 1 else dense).append(parameter.grad)
-        total = nn.utils.get_total_norm(dense, foreach=True)
-        if experts:
-            theirs = self.expert_peers.sum(nn.utils.get_total_norm(experts, foreach=True).square())
-            total = (total.square() + theirs).sqrt()
-        norm, clip = float(total), self.config.optim.clip
-        if math.isfinite(norm):
-            if 0 < clip < norm:
-                nn.utils.clip_grads_with_norm_(self.parameters.values(), clip, total, foreach=True)
+        total = gradient_norm(self.network)
+        if math.isfinite(norm := float(total)):
+            if 0 < self.optim.clip < norm:
+                scale_to_norm(self.network, self.optim.clip, total)
             self.engine.step()
         return norm
 

@@ -8,46 +8,46 @@ from contextlib import closing
 from pathlib import Path
 
 import torch
-from torch.nn import functional as F
 
 from pmoe import noise
 from pmoe.data.loading.dataset import Batch, Dataset, open_dataset
 from pmoe.engine.checkpoints import run_folder
 from pmoe.engine.checkpoints.checkpoint import shape_of
-from pmoe.engine.checkpoints.tensor_shards import pieces
-from pmoe.engine.config import layout
-from pmoe.engine.config.recipe import Keys, keys_of, make_config
+from pmoe.engine.checkpoints.tensor_shards import shards_of
+from pmoe.engine.config.keys import keys_of
+from pmoe.engine.config.recipe import make_config
 from pmoe.engine.config.schedule import Schedule
 from pmoe.engine.config.sections import Config
 from pmoe.engine.runtime.world import World
-from pmoe.engine.training.evaluate import default_split
-from pmoe.engine.training.loop import with_precision
+from pmoe.engine.training.assembly import context_for
+from pmoe.engine.training.evaluate import default_split, try_metrics
+from pmoe.engine.training.job import with_precision
 from pmoe.engine.training.trainer import Trainer
 from pmoe.errors import UserError
-from pmoe.models.networks.build import build
-from pmoe.models.step import Step
+from pmoe.models.layer import aux_loss
+from pmoe.models.networks.build import build, create
+from pmoe.models.step import Step, share_clock
 
 TOLERANCE = 1e-3
 SEEDS = 3
 """Rounding can flip a ReLU or a routing choice with one seed. A wrong layout fails with all."""
 RATE = 1024.0
 """So large that a weight's own rounding is lost in its change, from which the gradient is read."""
-SHRUNKEN: dict[str, Keys] = {
-    "wrn": {"model.width": 1},
-    "vit": {"model.dim": 32, "model.heads": 2, "moe.hidden": None},
-}
 
 
 def check(config: Config, world: World, amend: bool = False) -> Iterator[str]:
     """A line for each thing that passed; the first that fails raises. All ranks call it."""
-    experts = layout.expert_ranks(config, world.size, world.node_ranks)
-    apart = " (across nodes)" * bool(world.node_ranks % experts)
+    dataset = open_dataset(config.data, config.run.seed)
+    with torch.device("meta" if config.model.builds_on_meta else "cpu"):
+        network = create(config.model, config.moe, shape_of(dataset.info), config.run.seed)
+    experts = context_for(network, config.parallel, world).experts.size
+    del network
+    apart = " (across nodes)" if world.node_ranks % experts else ""
     yield (
         f"layout     {world.size} x {world.device.type}, experts over {experts}{apart}, "
         f"ZeRO {config.parallel.zero}, {torch.get_num_threads()} threads a rank"
     )
 
-    dataset = open_dataset(config.data, config.run.seed)
     run_folder.check_data(dataset, world)
     steps = Schedule(config, dataset.counts["train"], world.size).steps
     for split in {"train", default_split(dataset)}:
@@ -63,7 +63,7 @@ def check(config: Config, world: World, amend: bool = False) -> Iterator[str]:
         if saved:
             run_folder.check_resume(saved, config, dataset, amend)
         free = world.control.first(lambda: shutil.disk_usage(folder).free)
-    start = f"resumes at step {saved.manifest.step}" if saved else "starts a new run"
+    start = f"resumes at step {saved.metadata.step}" if saved else "starts a new run"
     yield f"folder     all ranks see {folder}; {'; '.join([start, *damaged.values()])}"
 
     state, size, peak = _one_step(config, dataset, world)
@@ -87,7 +87,7 @@ def check(config: Config, world: World, amend: bool = False) -> Iterator[str]:
     error, part = min(errors)
     raise UserError(
         f"on this layout the gradients of the {part} differ from one rank's by {error:.0e} of their norm; "
-        "in your own network, take noise from the step's keys, and batch statistics from `ranks`"
+        "in your own network, use pmoe.Dropout and pmoe.BatchNorm in place of torch's"
     )
 
 
@@ -104,6 +104,7 @@ def _one_step(config: Config, dataset: Dataset, world: World) -> tuple[int, int,
         closing(dataset.train_batches(train.batch_size, trainer.rows, 0)) as batches,
     ):
         trainer.step(next(batches))
+        try_metrics(trainer.network, trainer.task, dataset, world)
         state = trainer.state()
     if world.device.type == "cuda":
         peak = torch.cuda.max_memory_allocated()
@@ -118,7 +119,9 @@ def _shrunken(config: Config, world: World, seed: int) -> Config:
     """The recipe's router, experts, losses and layout, for one step of plain SGD on a small batch."""
     keys = {key: value for key, value in keys_of(config).items() if not key.startswith("optim.")}
     accumulate = min(config.train.accumulate, 2)
-    rows = min(config.train.batch_size // (config.train.accumulate * world.size), 2 * config.moe.group)
+    rows = min(
+        config.train.batch_size // (config.train.accumulate * world.size), 2 * config.moe.images_per_group
+    )
     step = {
         "run.seed": seed,
         "optim.lr": RATE,
@@ -131,7 +134,7 @@ def _shrunken(config: Config, world: World, seed: int) -> Config:
         "train.init": None,
         "parallel.batch_norm": "global",
     }
-    return make_config(keys | step | SHRUNKEN.get(config.model.kind, {}))
+    return make_config(keys | step | dict(config.model.shrunken))
 
 
 def _gradient_error(config: Config, dataset: Dataset, world: World) -> tuple[float, str]:
@@ -141,25 +144,26 @@ def _gradient_error(config: Config, dataset: Dataset, world: World) -> tuple[flo
         batch = next(batches)
     trainer = Trainer(config, dataset, world)
     plain = build(config.model, config.moe, shape_of(dataset.info), config.run.seed).to(device)
-    keys = noise.image_seeds(config.run.seed, 0, torch.arange(size, device=device))
-    images, targets = trainer.augment(batch.images.to(device), batch.labels.to(device), keys)
-    start = torch.zeros((), device=device)
-    for x, y, key in zip(images.chunk(parts), targets.chunk(parts), keys.chunk(parts), strict=True):
-        logits, stats = plain.run(x, Step(key, start, start))
-        loss = F.cross_entropy(logits, y, label_smoothing=config.train.label_smoothing)
-        ((loss + sum(layer.loss for layer in stats)) / parts).backward()
+    seeds_B, task = noise.image_seeds(config.run.seed, 0, torch.arange(size, device=device)), trainer.task
+    images, targets = trainer.augment(batch.images.to(device), task.targets(batch.labels.to(device)), seeds_B)
+    start, clock, phase = torch.zeros((), device=device), share_clock(plain), task.phases(plain)[-1]
+    trained = [parameter for parameter in phase.parameters if parameter.requires_grad]
+    for x, y, seeds in zip(images.chunk(parts), targets.chunk(parts), seeds_B.chunk(parts), strict=True):
+        clock.step = Step(seeds, start, start)
+        loss = phase.loss(plain, x, y, seeds).mean() + aux_loss(plain)
+        (loss / parts).backward(inputs=trained)
 
-    weights = pieces(trainer.network, trainer.engine.parameters)
-    before = [piece.values.clone() for piece in weights]
+    weights = shards_of(trainer.network, trainer.engine.parameters)
+    before = [shard.values.clone() for shard in weights]
     with closing(trainer.engine):
         trainer.step(Batch(*(field[trainer.rows] for field in batch)))
     squares: dict[str, torch.Tensor] = {}
-    for piece, old in zip(weights, before, strict=True):
-        grad = plain.get_parameter(piece.name).grad
-        wanted = old * 0 if grad is None else grad.flatten()[piece.start :][: len(old)]
-        found = (old - piece.values) / RATE
-        part = "experts" if piece.name in trainer.engine.sharded else "other weights"
-        part = "routers" if ".router." in piece.name else part
+    for shard, old in zip(weights, before, strict=True):
+        grad = plain.get_parameter(shard.name).grad
+        wanted = old * 0 if grad is None else grad.flatten()[shard.start :][: len(old)]
+        found = (old - shard.values) / RATE
+        part = "experts" if shard.name in trainer.engine.sharded else "other weights"
+        part = "routers" if ".router." in shard.name else part
         squares[part] = squares.get(part, 0) + torch.stack([found - wanted, wanted]).double().square().sum(1)
     errors = [
         (float(wrong / whole.clamp(min=1e-20)) ** 0.5, part) for part, (wrong, whole) in squares.items()

@@ -3,27 +3,26 @@
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
 from pmoe.data.augment import normalise
-from pmoe.data.loading.dataset import Dataset
-from pmoe.engine.checkpoints.checkpoint import shape_of
+from pmoe.data.info import DataInfo
+from pmoe.data.loading.dataset import Batch, Dataset
 from pmoe.engine.checkpoints.run_folder import check_data
 from pmoe.engine.checkpoints.stored import open_run
-from pmoe.engine.config.recipe import Keys
-from pmoe.engine.config.sections import Config
+from pmoe.engine.config.keys import Keys
+from pmoe.engine.config.sections import TrainConfig
 from pmoe.engine.monitoring.metrics import Metrics
-from pmoe.engine.parallel.dispatcher import make_context
 from pmoe.engine.runtime import signals
 from pmoe.engine.runtime.world import World
+from pmoe.engine.training.assembly import new_network
+from pmoe.engine.training.task import Task, evaluation_seeds, make_task
 from pmoe.errors import Stopped, UserError
-from pmoe.models.networks.build import Network
 
 MIN_BATCH = 16
 
@@ -33,44 +32,86 @@ def default_split(dataset: Dataset) -> str:
     return "validation" if "validation" in dataset.counts else "test"
 
 
-def _batches(dataset: Dataset, split: str, size: int, world: World) -> Iterator[tuple[Tensor, ...]]:
-    """Images, labels and groups. After a signal has ended a download, padding keeps the ranks in step."""
+def rows_at_once(train: TrainConfig, world: World) -> int:
+    return max(MIN_BATCH, train.batch_size // (train.accumulate * world.size))
+
+
+def _batches(dataset: Dataset, split: str, size: int, world: World) -> Iterator[Batch]:
+    """After a signal has ended a download, padding keeps the ranks in step."""
     left = math.ceil(len(dataset.split(split)) / (world.size * size))
     with suppress(Stopped), closing(dataset.eval_batches(split, size, world.rank, world.size)) as batches:
         for batch in batches:
             left -= 1
-            yield batch.images, batch.labels, batch.groups
+            yield batch
     for _ in range(left):
-        yield torch.zeros(size, *shape_of(dataset.info)[:3]), torch.full((size,), -1), torch.full((size,), -1)
+        yield dataset.padding(split, size)
 
 
-@torch.no_grad()
-def evaluate(network: Network, dataset: Dataset, split: str, config: Config, world: World) -> Metrics:
-    """Accuracy, loss and count, and each group's accuracy where the task has groups. All ranks call it."""
-    size = max(MIN_BATCH, config.train.batch_size // (config.train.accumulate * world.size))
-    size = min(size, max(MIN_BATCH, len(dataset.split(split))))
-    names = dataset.info.groups
-    # Count, hits and loss for each group; row 0 is for images in none.
-    sums = torch.zeros(1 + len(names), 3, dtype=torch.float64, device=world.device)
-    training = network.training
+@contextmanager
+def _evaluating(network: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in network.modules()}
     network.eval()
-    for batch in _batches(dataset, split, size, world):
-        images, labels_B, groups_B = (value.to(world.device, non_blocking=True) for value in batch)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _metrics(network: nn.Module, task: Task, batch: Batch, info: DataInfo) -> dict[str, Tensor]:
+    """With 0 for the rows that are padding, for which the task is shown a target of 0."""
+    real_B = batch.ids >= 0
+    labels = batch.labels.masked_fill(~real_B.view(-1, *[1] * (batch.labels.ndim - 1)), 0)
+    values = task.metrics(
+        network, normalise(batch.images, info), task.targets(labels), evaluation_seeds(batch.ids)
+    )
+    name = type(task).__name__
+    if task.metric not in values or "count" in values:
+        raise UserError(
+            f"{name}.metrics gives {', '.join(values)}; it needs its metric, {task.metric}, and no count"
+        )
+    if wrong := [metric for metric, value in values.items() if getattr(value, "shape", None) != real_B.shape]:
+        raise UserError(
+            f"{name} must give its {wrong[0]} as a tensor of one value an image; take no mean over them"
+        )
+    return {name: value.double().where(real_B, 0) for name, value in values.items()}
+
+
+def try_metrics(network: nn.Module, task: Task, dataset: Dataset, world: World) -> None:
+    """So that a fault in a user's task shows before the training, and not after it."""
+    with _evaluating(network):
+        _metrics(network, task, dataset.padding("train", 2).to(world.device), dataset.info)
+
+
+def evaluate(
+    network: nn.Module, task: Task, dataset: Dataset, split: str, rows: int, world: World
+) -> Metrics:
+    """The task's metrics, the count, and its own metric for each group that the data has.
+
+    All ranks call it.
+    """
+    size, groups = min(rows, max(MIN_BATCH, len(dataset.split(split)))), dataset.info.groups
+    sums = torch.zeros((), dtype=torch.float64, device=world.device)
+    with _evaluating(network):
         # A rank with only padding still runs the network, or its peers would wait forever.
-        logits = network(normalise(images, dataset.info))
-        loss_B = F.cross_entropy(logits, labels_B, ignore_index=-1, reduction="none")
-        columns = [labels_B >= 0, logits.argmax(1) == labels_B, loss_B]
-        sums.index_add_(0, groups_B + 1, torch.stack([column.double() for column in columns], 1))
-    network.train(training)
+        for batch in (batch.to(world.device) for batch in _batches(dataset, split, size, world)):
+            values = _metrics(network, task, batch, dataset.info) | {"count": (batch.ids >= 0).double()}
+            # A row for each group; row 0 is for images in none.
+            by_group = sums.new_zeros(1 + len(groups), len(values))
+            sums = sums + by_group.index_add_(0, batch.groups + 1, torch.stack([*values.values()], 1))
     torch.distributed.all_reduce(sums)
-    count, hits, loss = sums.sum(0).tolist()
-    if count < dataset.counts[split]:
+    totals, *each_group = (dict(zip(values, row.tolist(), strict=True)) for row in (sums.sum(0), *sums[1:]))
+    if (count := totals.pop("count")) < dataset.counts[split]:
         raise Stopped(max(world.control.gather(signals.received())), "stopped during an evaluation")
-    result = {"accuracy": hits / count, "loss": loss / count, "count": int(count)}
-    by_group = {
-        f"group/{name}": hit / n for name, (n, hit, _) in zip(names, sums[1:].tolist(), strict=True) if n
+    result = {name: total / count for name, total in totals.items()} | {"count": int(count)}
+    scores = {
+        f"group/{name}": own[task.metric] / own["count"]
+        for name, own in zip(groups, each_group, strict=True)
+        if own["count"]
     }
-    return result | ({"worst_group": min(by_group.values()), **by_group} if by_group else {})
+    worst = min if task.higher_is_better else max
+    return result | ({"worst_group": worst(scores.values()), **scores} if scores else {})
 
 
 def evaluate_run(
@@ -80,12 +121,14 @@ def evaluate_run(
     run = open_run(folder, best, trust_code, overrides, world)
     dataset, named = run.dataset("data.shards=PATH", other_allowed=True), {"split": split}
     check_data(dataset, world)
-    if dataset.fingerprint != run.saved.manifest.data_fingerprint:
+    if dataset.fingerprint != run.saved.metadata.data_fingerprint:
         named["data"] = run.config.data.shards
         notes = world.control.each(lambda: run.leave_out_trained(dataset, split))
         if len(set(notes)) > 1:
             raise UserError(f"only some ranks find the run's own data, {run.own_data.shards}; use one rank")
         if world.rank == 0:
             print(f"Note: {named['data']} is not the run's data; {notes[0]}.", file=sys.stderr)
-    network = run.saved.network(run.config, make_context(run.config, world)).to(world.device)
-    return named | evaluate(network, dataset, split, run.config, world)
+    info = run.saved.metadata.data
+    network = run.saved.fill_weights(new_network(run.config, info, world)[0]).to(world.device)
+    rows = rows_at_once(run.config.train, world)
+    return named | evaluate(network, make_task(run.config, info), dataset, split, rows, world)

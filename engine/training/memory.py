@@ -5,27 +5,35 @@ import torch
 
 from pmoe.data.info import DataInfo
 from pmoe.engine.checkpoints.checkpoint import shape_of
+from pmoe.engine.config.keys import flatten
+from pmoe.engine.config.layout import expert_ranks
 from pmoe.engine.config.sections import Config
+from pmoe.engine.runtime.world import World
 from pmoe.errors import UserError
-from pmoe.models.config import NETWORKS
-from pmoe.models.context import ParallelContext
-from pmoe.models.networks.build import build
-
-SIZES = ("moe.hidden", "moe.experts", "model.dim", "model.depth", "model.width", "model.neurons")
+from pmoe.models.experts.base import expert_state
+from pmoe.models.networks.build import create
 
 
-def refuse_too_large(config: Config, info: DataInfo, ranks: ParallelContext, device: torch.device) -> None:
-    # A user's own network might not be built on the meta device.
-    if config.model.kind not in NETWORKS:
+def refuse_too_large(config: Config, info: DataInfo, world: World) -> None:
+    if not config.model.builds_on_meta:
         return
     with torch.device("meta"):
-        network = build(config.model, config.moe, shape_of(info), config.run.seed, ranks)
+        network = create(config.model, config.moe, shape_of(info), config.run.seed)
+    ranks = expert_ranks(config.moe.experts, config.parallel.expert_ranks, world.size, world.node_ranks)
+    sharded = dict(expert_state(network))
+    weights = sum(p.nbytes / (ranks if name in sharded else 1) for name, p in network.named_parameters())
     # Weights are made on the host. If they stay there, so do their gradients.
-    needed = sum(parameter.nbytes for parameter in network.parameters()) * (2 if device.type == "cpu" else 1)
-    if needed > (held := psutil.virtual_memory().total):
-        keys = config.model.model_dump(exclude_defaults=True) | config.moe.model_dump(exclude_defaults=True)
-        sizes = [f"{key}={keys[name]}" for key in SIZES if (name := key.partition(".")[2]) in keys]
+    needed = weights * (2 if world.device.type == "cpu" else 1)
+    if needed > (total := psutil.virtual_memory().total):
+        keys = flatten(
+            config.model_dump(exclude_defaults=True, include={"model": True, "moe": {"hidden", "experts"}})
+        )
+        sizes = sorted(
+            (key for key, value in keys.items() if type(value) is int), key=keys.__getitem__, reverse=True
+        )
         raise UserError(
-            f"a rank's part of the network needs {needed / 1e9:,.0f} GB, and the node has {held / 1e9:,.0f}; "
-            f"lower {' or '.join(sizes) or 'its size'}, or spread the experts over more nodes"
+            f"a rank's part of the network needs {needed / 1e9:,.0f} GB, "
+            f"and the node has {total / 1e9:,.0f}; "
+            f"lower {' or '.join(f'{key}={keys[key]}' for key in sizes) or 'its size'}, "
+            "or spread the experts over more nodes"
         )

@@ -11,11 +11,11 @@ an expert, Y x X the map, A = Y x X.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
-from pmoe.models.context import SINGLE_PROCESS, ParallelContext
-from pmoe.models.experts.base import Experts
+from pmoe.models.context import Group
+from pmoe.models.experts.base import Experts, Init
 from pmoe.models.norm import EPS, track
 from pmoe.models.ops.permutation import Permutation
 from pmoe.models.plan import Plan, Slots
@@ -31,52 +31,53 @@ def to_patches(x_BIYX: Tensor, side: int) -> Tensor:
 class ConvExperts(Experts):
     """Takes `to_patches` of a map, and gives `[B, Y x X, E x O]`."""
 
+    weight: Tensor
+    bias: Tensor
+    norm_weight: Tensor
+    norm_bias: Tensor
     running_mean: Tensor
     running_var: Tensor
 
     def __init__(
-        self,
-        count: int,
-        channels: int,
-        outputs: int,
-        size: tuple[int, int],
-        patch: int,
-        kernel: int,
-        *,
-        ranks: ParallelContext = SINGLE_PROCESS,
+        self, count: int, channels: int, outputs: int, size: tuple[int, int], patch: int, kernel: int
     ) -> None:
-        super().__init__(count, patch * patch * channels, ranks)
+        super().__init__(count, patch * patch * channels)
         self.channels, self.size, self.patch, self.kernel = channels, size, patch, kernel
         self.patches = size[0] * size[1] // patch**2
-        local, fan_in = len(self.held), channels * kernel**2
-        self.weight = self.normal(channels, kernel, kernel, outputs, std=(3 * fan_in) ** -0.5)
-        self.bias = nn.Parameter(torch.zeros(local, outputs))
-        self.norm_weight = nn.Parameter(torch.ones(local, channels))
-        self.norm_bias = nn.Parameter(torch.zeros(local, channels))
-        self.register_buffer("running_mean", torch.zeros(local, channels))
-        self.register_buffer("running_var", torch.ones(local, channels))
+        zeros, ones = Init(), Init(means=(1,))
+        self.add(
+            "weight", (channels, kernel, kernel, outputs), Init.normal((3 * channels * kernel**2) ** -0.5)
+        )
+        self.add("bias", (outputs,), zeros)
+        self.add("norm_weight", (channels,), ones)
+        self.add("norm_bias", (channels,), zeros)
+        self.add("running_mean", (channels,), zeros, buffer=True)
+        self.add("running_var", (channels,), ones, buffer=True)
 
     def dispatch(self, x_GSD: Tensor, plan: Plan) -> list[Tensor]:
         assert isinstance(plan, Slots)
         gated_EGCD = plan.dispatch(x_GSD) * plan.gate_EGC[..., None].to(x_GSD.dtype)
         return [gated_EGCD, plan.index_EGC]
 
-    def forward(self, patches: int, x_LGCD: Tensor, index_LGC: Tensor) -> Tensor:
-        local, groups, _ = index_LGC.shape
+    def compute(self, patches: int, *inputs: Tensor) -> Tensor:
+        x_LGCD, index_LGC = inputs
+        experts, groups, _ = index_LGC.shape
         group, area, taps = patches // self.patches, self.size[0] * self.size[1], self.kernel**2
         # One more pixel, of zeros, stands for all that were not routed.
-        x_LMI = F.pad(x_LGCD.reshape(local, -1, self.channels).to(self.weight.dtype), (0, 0, 0, 1))
+        x_LMI = F.pad(x_LGCD.reshape(experts, -1, self.channels).to(self.weight.dtype), (0, 0, 0, 1))
         scale_L1I, shift_L1I = self._normaliser(x_LMI, groups * group * area)
-        y_LMW = torch.bmm((x_LMI * scale_L1I).add_(shift_L1I).relu_(), self.weight.flatten(2))
+        y_LMW = torch.bmm((x_LMI * scale_L1I).add_(shift_L1I).relu_(), self.usable(self.weight).flatten(2))
 
         # Each product goes to a row of the stacked maps; the background's go to rows after those.
         target_AK = self._targets(index_LGC.device)
         row_LMK = self._rows(index_LGC, group, target_AK)
-        map_rows = local * groups * group * (area + 1)
-        own_L1K = torch.arange(map_rows, map_rows + local * taps, device=row_LMK.device).view(local, 1, taps)
-        rows = Permutation.of(torch.cat([row_LMK, own_L1K], 1).flatten(), map_rows + local * taps)
+        map_rows = experts * groups * group * (area + 1)
+        own_L1K = torch.arange(map_rows, map_rows + experts * taps, device=row_LMK.device).view(
+            experts, 1, taps
+        )
+        rows = Permutation.of(torch.cat([row_LMK, own_L1K], 1).flatten(), map_rows + experts * taps)
         outputs = self.bias.shape[1]
-        y, tap_LKO = rows.unpermute(y_LMW.view(-1, outputs)).split([map_rows, local * taps])
+        y, tap_LKO = rows.unpermute(y_LMW.view(-1, outputs)).split([map_rows, experts * taps])
 
         # The background fills the taps that land on the map and that no routed pixel has filled.
         row_RK = row_LMK.flatten(0, 1)
@@ -85,11 +86,11 @@ class ConvExperts(Experts):
             -1, area + 1, taps
         )
         y = torch.baddbmm(
-            y.view(local, -1, outputs),
-            F.pad(unfilled.view(local, -1, taps), (0, 1), value=1),
-            torch.cat([tap_LKO.view(local, taps, outputs), for_matmul(self.bias)[:, None]], 1),
+            y.view(experts, -1, outputs),
+            F.pad(unfilled.view(experts, -1, taps), (0, 1), value=1),
+            torch.cat([tap_LKO.view(experts, taps, outputs), for_matmul(self.usable(self.bias))[:, None]], 1),
         )
-        return y.view(local, groups, group, area + 1, outputs)[:, :, :, :area]
+        return y.view(experts, groups, group, area + 1, outputs)[:, :, :, :area]
 
     def combine(self, y: Tensor, plan: Plan, patches: int) -> Tensor:
         return y.permute(1, 2, 3, 0, 4).flatten(3).flatten(1, 2)
@@ -98,12 +99,13 @@ class ConvExperts(Experts):
         """BatchNorm as a scale and a shift, over maps that are zero wherever nothing was routed."""
         mean_LI, var_LI = self.running_mean, self.running_var
         if self.training:
-            peers = self.ranks.expert_norm
-            mean_LI, square_LI = peers.mean(torch.stack([x_LMI.sum(1), x_LMI.square().sum(1)]) / pixels)
+            # An expert sees the patches of its whole expert group already.
+            group = self.context.replicas if self.context.sync_batch_norm else Group()
+            mean_LI, square_LI = group.mean(torch.stack([x_LMI.sum(1), x_LMI.square().sum(1)]) / pixels)
             var_LI = (square_LI - mean_LI.square()).clamp(min=0)
-            track(self.running_mean, self.running_var, mean_LI, var_LI, pixels * peers.size)
-        scale_LI = self.norm_weight * (var_LI + EPS).rsqrt()
-        return scale_LI[:, None], (self.norm_bias - mean_LI * scale_LI)[:, None]
+            track(self.running_mean, self.running_var, mean_LI, var_LI, pixels * group.size)
+        scale_LI = self.usable(self.norm_weight) * (var_LI + EPS).rsqrt()
+        return scale_LI[:, None], (self.usable(self.norm_bias) - mean_LI * scale_LI)[:, None]
 
     def _targets(self, device: torch.device) -> Tensor:
         """The output pixel that each input pixel feeds through each tap; outside the map, a spare row A."""
@@ -116,11 +118,11 @@ class ConvExperts(Experts):
 
     def _rows(self, index_LGC: Tensor, group: int, target_AK: Tensor) -> Tensor:
         """`[L, M, K]`: the targets of the routed pixels, in the stacked maps."""
-        local, groups, _ = index_LGC.shape
+        experts, groups, _ = index_LGC.shape
         area, taps = target_AK.shape
         target_NW = to_patches(target_AK.T.unflatten(1, self.size)[None], self.patch)[0]
-        first_LG1 = torch.arange(local * groups, device=index_LGC.device).view(local, groups, 1) * group
+        first_LG1 = torch.arange(experts * groups, device=index_LGC.device).view(experts, groups, 1) * group
         start_LGC = (first_LG1 + index_LGC // self.patches) * (area + 1)
         # Not advanced indexing, whose strides torch 2.11's tracer gets wrong.
         own_LGCW = target_NW.index_select(0, index_LGC.flatten() % self.patches).unflatten(0, index_LGC.shape)
-        return (own_LGCW + start_LGC[..., None]).reshape(local, -1, taps)
+        return (own_LGCW + start_LGC[..., None]).reshape(experts, -1, taps)

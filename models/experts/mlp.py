@@ -4,15 +4,15 @@ E experts, L of them on this rank, G routing groups, S patches a group, C slots 
 M = G x C, T = G x S, D input width, H hidden width, O output width.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pmoe.models.context import SINGLE_PROCESS, ParallelContext
-from pmoe.models.experts.base import Experts
+from pmoe.models.experts.base import Experts, Init
 from pmoe.models.ops.fused_mlp import DERIVATIVES, Activation, FusedMlp
 from pmoe.models.plan import Plan, Slots
-from pmoe.models.precision import for_matmul
 from pmoe.models.step import Dropout
 
 
@@ -33,6 +33,22 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+class Gated(nn.Module):
+    """The activation of the first half of the features, times the second half: SwiGLU, with `silu`."""
+
+    def __init__(self, activation: Activation) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, -1)
+        return self.activation(gate) * value
+
+
+def _first_outputs(hidden: int, activation: Activation) -> int:
+    return 2 * hidden if isinstance(activation, Gated) else hidden
+
+
 def linear(inputs: int, outputs: int) -> nn.Linear:
     """A dense layer that starts as an expert's does."""
     layer = nn.Linear(inputs, outputs)
@@ -48,7 +64,7 @@ class Mlp(nn.Module):
         self, width: int, hidden: int, outputs: int, activation: Activation = F.gelu, dropout: float = 0
     ) -> None:
         super().__init__()
-        self.fc1, self.fc2 = linear(width, hidden), linear(hidden, outputs)
+        self.fc1, self.fc2 = linear(width, _first_outputs(hidden, activation)), linear(hidden, outputs)
         self.activation, self.dropout = activation, Dropout(dropout)
 
     def forward(self, x: Tensor, seeds_B: Tensor | None = None) -> Tensor:
@@ -57,13 +73,15 @@ class Mlp(nn.Module):
 
 def _affine(x_LMD: Tensor, weight_LDH: Tensor, bias_LH: Tensor | None) -> Tensor:
     y_LMH = torch.bmm(x_LMD, weight_LDH)
-    return y_LMH if bias_LH is None else y_LMH.add_(for_matmul(bias_LH)[:, None])
+    return y_LMH if bias_LH is None else y_LMH.add_(bias_LH[:, None])
 
 
 class MlpExperts(Experts):
     """Weights are stored as `[L, inputs, outputs]`: the transpose of `nn.Linear`'s."""
 
     additive = True
+    w1: Tensor
+    w2: Tensor
 
     def __init__(
         self,
@@ -72,31 +90,42 @@ class MlpExperts(Experts):
         hidden: int,
         outputs: int | None = None,
         *,
-        ranks: ParallelContext = SINGLE_PROCESS,
         activation: Activation = F.gelu,
         dropout: float = 0,
         bias: bool = True,
     ) -> None:
-        super().__init__(count, width, ranks)
+        super().__init__(count, width)
         self.hidden, self.outputs = hidden, outputs or width
-        self.w1 = self.normal(width, hidden, std=width**-0.5)
-        self.w2 = self.normal(hidden, self.outputs, std=hidden**-0.5)
-        self.b1 = nn.Parameter(torch.zeros(len(self.held), hidden)) if bias else None
-        self.b2 = nn.Parameter(torch.zeros(len(self.held), self.outputs)) if bias else None
+        self.add("w1", (width, _first_outputs(hidden, activation)), Init.normal(width**-0.5))
+        self.add("w2", (hidden, self.outputs), Init.normal(hidden**-0.5))
+        if bias:
+            self.add("b1", (_first_outputs(hidden, activation),), Init())
+            self.add("b2", (self.outputs,), Init())
+        else:
+            self.b1 = self.b2 = None
         self.activation, self.dropout, self.needs_seeds = activation, Dropout(dropout), dropout > 0
+
+    def extra_repr(self) -> str:
+        return f"{len(self.local_experts)} of {self.count}, {self.width} -> {self.hidden} -> {self.outputs}"
 
     def plain(self) -> Mlp:
         return Mlp(self.width, self.hidden, self.outputs, self.activation, self.dropout.rate)
 
-    def dispatch(self, x_GSD: Tensor, plan: Plan) -> list[Tensor]:
-        if isinstance(plan, Slots) and plan.seeds_EGC is not None:
-            return [plan.dispatch(x_GSD), plan.seeds_EGC]
-        return [plan.dispatch(x_GSD)]
+    def _weights(self, like: Tensor) -> list[Any]:
+        return [
+            w if w is None else self.usable(w).to(like.dtype) for w in (self.w1, self.b1, self.w2, self.b2)
+        ]
 
-    def forward(self, patches: int, x_LGCD: Tensor, seeds_LGC: Tensor | None = None) -> Tensor:
-        hidden_LMH = self.activation(_affine(x_LGCD.flatten(1, 2), self.w1, self.b1))
-        hidden_LMH = self.dropout(hidden_LMH, None if seeds_LGC is None else seeds_LGC.flatten(1))
-        return _affine(hidden_LMH, self.w2, self.b2).unflatten(1, x_LGCD.shape[1:3])
+    def dispatch(self, x_GSD: Tensor, plan: Plan) -> list[Tensor]:
+        return [plan.dispatch(x_GSD)] if plan.seeds_EGC is None else [plan.dispatch(x_GSD), plan.seeds_EGC]
+
+    def compute(self, patches: int, *inputs: Tensor) -> Tensor:
+        x_LGCD, *seeds_LGC = inputs
+        w1, b1, w2, b2 = self._weights(x_LGCD)
+        hidden_LMH = self.activation(_affine(x_LGCD.flatten(1, 2), w1, b1))
+        if seeds_LGC:
+            hidden_LMH = self.dropout(hidden_LMH, seeds_LGC[0].flatten(1))
+        return _affine(hidden_LMH, w2, b2).unflatten(1, x_LGCD.shape[1:3])
 
     def combine(self, y: Tensor, plan: Plan, patches: int) -> Tensor:
         return plan.combine(y, patches)
@@ -104,13 +133,14 @@ class MlpExperts(Experts):
     def serve(self, x_GSD: Tensor, plan: Plan) -> Tensor:
         # Evaluation with gradients is how Hessians are taken, and the fused op has no second derivative.
         plain = torch.compiler.is_exporting() or (torch.is_grad_enabled() and not self.training)
-        if plain or not isinstance(plan, Slots) or self.dropout.active or self.activation not in DERIVATIVES:
+        fusable = not isinstance(self.activation, nn.Module) and self.activation in DERIVATIVES
+        if plain or not fusable or not isinstance(plan, Slots) or self.dropout.active:
             return super().serve(x_GSD, plan)
         patches, gate_LGC = x_GSD.shape[1], plan.gate_EGC.to(x_GSD.dtype)
-        weights = [None if value is None else for_matmul(value) for value in (self.w1, self.b1, self.w2)]
+        *weights, b2 = self._weights(x_GSD)
         y_TO = FusedMlp.apply(
             x_GSD.flatten(0, 1), gate_LGC.flatten(1), *weights, self.activation, *plan.permutation(patches)
         )
-        if self.b2 is not None:
-            y_TO = torch.addmm(y_TO, plan.per_patch(gate_LGC, patches).flatten(1).T, self.b2)
+        if b2 is not None:
+            y_TO = torch.addmm(y_TO, plan.per_patch(gate_LGC, patches).flatten(1).T, b2)
         return y_TO.unflatten(0, (-1, patches))

@@ -1,21 +1,21 @@
-"""What the trainer expects of a network, and how one is built. B images, C channels, Y x X pixels."""
+"""Building the network that a recipe names, and what networks share."""
 
-import pkgutil
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pmoe.errors import UserError
-from pmoe.models.config import NETWORKS, ModelConfig, MoEConfig
-from pmoe.models.context import SINGLE_PROCESS, ParallelContext
-from pmoe.models.layer import MoE
-from pmoe.models.routers.base import Routing
-from pmoe.models.step import Step
+from pmoe.models.config import MoEConfig
+from pmoe.models.context import SINGLE_PROCESS, ParallelContext, set_context
+from pmoe.models.experts.base import deferred_experts
+from pmoe.models.layer import moe_layers
+from pmoe.models.networks.config import NETWORKS, ModelConfig
 
 
 class Shape(NamedTuple):
-    """What a network takes from the data."""
+    """What a network takes from the data: its images' channels, height and width, and how many classes."""
 
     channels: int
     height: int
@@ -23,46 +23,35 @@ class Shape(NamedTuple):
     classes: int
 
 
-class Network(nn.Module):
-    """Maps normalised images to logits. A subclass is built as `Class(model, moe, shape, ranks)`."""
+def create(model: ModelConfig, moe: MoEConfig, shape: Shape, seed: int) -> nn.Module:
+    """A new network, whose weights depend on the seed alone. `place` must follow."""
+    options = {} if NETWORKS.takes(model.kind, "config") else model.options
+    with torch.random.fork_rng(devices=[]), deferred_experts() if model.builds_on_meta else nullcontext():
+        torch.default_generator.manual_seed(seed)
+        return NETWORKS.create(model.kind, {"config": model, "moe": moe, "shape": shape}, options)
 
-    def run(self, images_BCYX: Tensor, step: Step | None) -> tuple[Tensor, list[Routing]]:
-        """The logits, and the stats of each of `moe_layers()`, in order."""
-        raise NotImplementedError
 
-    def router_loss(self, images_BCYX: Tensor, labels_B: Tensor) -> Tensor:
-        """What the routers minimise while they are trained alone."""
-        raise UserError(
-            "train.router_epochs needs a network that can fit its routers alone, as two_layer can"
-        )
-
-    def forward(self, images_BCYX: Tensor) -> Tensor:
-        return self.run(images_BCYX, None)[0]
-
-    def moe_layers(self) -> dict[str, MoE]:
-        return {name: module for name, module in self.named_modules() if isinstance(module, MoE)}
+def place(network: nn.Module, context: ParallelContext = SINGLE_PROCESS) -> nn.Module:
+    """Gives a run's network this rank's experts."""
+    set_context(network, context)
+    for layer in moe_layers(network).values():
+        layer.leave_steps_to_trainer()
+        if next(layer.experts.parameters()).is_meta:
+            layer.experts.to_empty(device=layer.router.weight.device)
+    return network
 
 
 def build(
-    model: ModelConfig, moe: MoEConfig, shape: Shape, seed: int, ranks: ParallelContext = SINGLE_PROCESS
-) -> Network:
-    """A new network with this rank's experts. Its weights depend on the seed alone."""
-    try:
-        kind = pkgutil.resolve_name(NETWORKS.get(model.kind, model.kind))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"model.kind={model.kind}: {error}; install it, or add it to PYTHONPATH") from error
-    if not (isinstance(kind, type) and issubclass(kind, Network)):
-        raise UserError(f"model.kind={model.kind} is not a subclass of pmoe.models.networks.build.Network")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return kind(model, moe, shape, ranks)
+    model: ModelConfig, moe: MoEConfig, shape: Shape, seed: int, context: ParallelContext = SINGLE_PROCESS
+) -> nn.Module:
+    return place(create(model, moe, shape, seed), context)
 
 
-def moe_blocks(moe: MoEConfig, depth: int, usual: range) -> list[int]:
+def moe_blocks(moe: MoEConfig, depth: int, default: range) -> list[int]:
     """Which of a network's blocks have experts."""
     if wrong := [block for block in moe.blocks or [] if not -depth <= block < depth]:
         raise UserError(f"moe.blocks names block {wrong[0]}; this network's are 0 to {depth - 1}")
-    blocks = sorted({block % depth for block in (usual if moe.blocks is None else moe.blocks)})
+    blocks = sorted({block % depth for block in (default if moe.blocks is None else moe.blocks)})
     if moe.experts and not blocks:
         raise UserError("no block has experts; name some in moe.blocks, or set moe.experts=0")
     return blocks[-(moe.last or depth) :] if moe.experts else []

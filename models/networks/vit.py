@@ -3,18 +3,19 @@
 B images, C channels, Y x X pixels, N patches, D width.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from pmoe.models.config import ModelConfig, MoEConfig
-from pmoe.models.context import ParallelContext
-from pmoe.models.experts.mlp import ACTIVATIONS, Mlp, MlpExperts, linear
-from pmoe.models.layer import MoE
-from pmoe.models.networks.build import Network, Shape, moe_blocks, patch_grid
-from pmoe.models.routers.base import Routing
-from pmoe.models.step import Dropout, Step
+from pmoe.models.config import MoEConfig
+from pmoe.models.experts.mlp import ACTIVATIONS, Mlp, linear
+from pmoe.models.layer import MoE, allow_checkpointing_under_compile
+from pmoe.models.networks.build import Shape, moe_blocks, patch_grid
+from pmoe.models.networks.config import ViTConfig
+from pmoe.models.step import Dropout
 
 
 class Attention(nn.Module):
@@ -36,59 +37,72 @@ class ViTBlock(nn.Module):
         self.norm2, self.mlp = nn.LayerNorm(dim, eps), mlp
         self.drop_path1, self.drop_path2 = Dropout(drop_path, whole=True), Dropout(drop_path, whole=True)
 
-    def forward(self, x_BND: Tensor, step: Step | None) -> tuple[Tensor, list[Routing]]:
-        seeds_B = step.seeds_B if step else None
-        x_BND = x_BND + self.drop_path1(self.attn(self.norm1(x_BND)), seeds_B)
-        if isinstance(self.mlp, MoE):
-            y_BND, *stats = self.mlp(self.norm2(x_BND), step)
-        else:
-            y_BND, stats = self.mlp(self.norm2(x_BND)), []
-        return x_BND + self.drop_path2(y_BND, seeds_B), stats
+    def forward(self, x_BND: Tensor) -> Tensor:
+        x_BND = x_BND + self.drop_path1(self.attn(self.norm1(x_BND)))
+        return x_BND + self.drop_path2(self.mlp(self.norm2(x_BND)))
 
 
-class ViT(Network):
-    def __init__(self, model: ModelConfig, moe: MoEConfig, shape: Shape, ranks: ParallelContext) -> None:
+class ViT(nn.Module):
+    Config = ViTConfig
+
+    def __init__(self, config: ViTConfig, moe: MoEConfig, shape: Shape) -> None:
         super().__init__()
-        depth, dim, heads = model.vit_shape
-        self.grid = patch_grid("model.patch", model.patch, shape.height, shape.width)
-        patches = self.grid[0] * self.grid[1] + model.has_class_token
-        self.recompute, self.pool, self.norm_after_pool = model.recompute, model.pool, model.norm_after_pool
-        activation = ACTIVATIONS[model.activation or "gelu"]
-        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(shape.channels, dim, model.patch, model.patch)})
-        self.cls_token = nn.Parameter(torch.zeros(1, 1, dim)) if model.has_class_token else None
+        depth, dim, heads = config.sizes
+        self.patch, self.grid = (
+            config.patch,
+            patch_grid("model.patch", config.patch, shape.height, shape.width),
+        )
+        self.num_prefix_tokens = int(config.has_class_token)
+        patches = self.grid[0] * self.grid[1] + self.num_prefix_tokens
+        self.recompute, self.pool, self.norm_after_pool = (
+            config.recompute,
+            config.pool,
+            config.norm_after_pool,
+        )
+        if self.recompute:
+            allow_checkpointing_under_compile()
+        activation = ACTIVATIONS[config.activation or "gelu"]
+        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(shape.channels, dim, config.patch, config.patch)})
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, dim)) if config.has_class_token else None
         self.pos_embed = nn.Parameter(torch.randn(1, patches, dim) * dim**-0.5)
-        routed = moe_blocks(moe, depth, usual=range(1, depth, 2))
+        routed = moe_blocks(moe, depth, default=range(1, depth, 2))
         self.blocks = nn.ModuleList()
         for index in range(depth):
             if index in routed:
-                experts = MlpExperts(
-                    moe.experts, dim, moe.hidden or 4 * dim, ranks=ranks, activation=activation
-                )
-                mlp: nn.Module = MoE(moe, experts, patches)
+                mlp: nn.Module = MoE(dim, config=moe, activation=activation, patches=patches)
             else:
                 mlp = Mlp(dim, 4 * dim, dim, activation)
-            self.blocks.append(
-                ViTBlock(dim, heads, mlp, model.norm_eps, model.drop_path * index / max(depth - 1, 1))
-            )
-        self.norm = nn.LayerNorm(dim, model.norm_eps)
+            drop_path = config.drop_path * index / max(depth - 1, 1)
+            self.blocks.append(ViTBlock(dim, heads, mlp, config.norm_eps, drop_path))
+        self.norm = nn.LayerNorm(dim, config.norm_eps)
         self.head = nn.Linear(dim, shape.classes)
 
-    def run(self, images_BCYX: Tensor, step: Step | None) -> tuple[Tensor, list[Routing]]:
-        if self.training and step is None:
-            step = Step.random(images_BCYX.shape[0], images_BCYX.device)
+    def forward(self, images_BCYX: Tensor) -> Tensor:
         x_BND = self.patch_embed["proj"](images_BCYX).flatten(2).mT.contiguous()
         if self.cls_token is not None:
             x_BND = torch.cat([self.cls_token.expand(x_BND.shape[0], -1, -1), x_BND], 1)
         x_BND = x_BND + self.pos_embed
-        stats = []
         for block in self.blocks:
             if self.recompute and self.training:
                 # Stopping early could leave a transfer that no one waits for.
-                x_BND, routed = checkpoint(block, x_BND, step, use_reentrant=False, early_stop=False)
+                x_BND = checkpoint(block, x_BND, use_reentrant=False, early_stop=False)
             else:
-                x_BND, routed = block(x_BND, step)
-            stats += routed
-        return self.head(self._pooled(x_BND)), stats
+                x_BND = block(x_BND)
+        return self.head(self._pooled(x_BND))
+
+    def adapt_to_size(
+        self, read: Callable[[str], Tensor | None], size: tuple[int, int]
+    ) -> tuple[dict[str, Tensor], str]:
+        """For `train.init`: what replaces weights that were trained on another image size, and a note."""
+        grid = (size[0] // self.patch, size[1] // self.patch)
+        if grid == self.grid or (table_1ND := read("pos_embed")) is None:
+            return {}, ""
+        tokens_ND, table_ND = table_1ND[0].tensor_split([-grid[0] * grid[1]])
+        map_1DYX = F.interpolate(
+            table_ND.T.unflatten(1, grid)[None], self.grid, mode="bicubic", antialias=True
+        )
+        note = "positions resampled from {}x{} to {}x{}".format(*grid, *self.grid)
+        return {"pos_embed": torch.cat([tokens_ND, map_1DYX[0].flatten(1).T])[None]}, note
 
     def _pooled(self, x_BND: Tensor) -> Tensor:
         if self.pool == "token":

@@ -6,15 +6,25 @@ B images, N patches an image, G routing groups, S patches a group, E experts, C 
 import torch
 from torch import Tensor
 
-from pmoe.models.plan import Plan, Slots
-from pmoe.models.routers.base import Router, Routing, top
+from pmoe.models.config import ExpertChoiceConfig
+from pmoe.models.ops.sorting import top
+from pmoe.models.plan import Slots
+from pmoe.models.routers.base import Router, Routing
 from pmoe.models.step import Step
 
 
 class ExpertChoice(Router):
+    """Each expert takes the patches that score highest for it, so all experts have the same load."""
+
+    Config = ExpertChoiceConfig
     capacity_factor = 2.0
 
-    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, Routing]:
+    def preferences(self, x_BND: Tensor, routing: Routing) -> Tensor:
+        if self.config.gate in (None, "experts"):
+            return routing.probability_BNE
+        return self.logits(self.normed(x_BND), None)
+
+    def route(self, x_BND: Tensor, step: Step | None) -> Routing:
         logits_GSE = self.logits(x_BND, step)
         _, patches, experts = logits_GSE.shape
         probability_GSE = logits_GSE.softmax(2)

@@ -3,36 +3,58 @@
 B images, N patches an image, G routing groups, S patches a group, E experts, K choices, C slots, D width.
 """
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pmoe import noise
-from pmoe.models.config import MoEConfig
-from pmoe.models.context import ParallelContext
+from pmoe.models.config import TopKConfig
 from pmoe.models.losses import Votes
-from pmoe.models.plan import Plan, Slots
-from pmoe.models.routers.base import Router, Routing, top
+from pmoe.models.ops.sorting import top
+from pmoe.models.plan import Slots
+from pmoe.models.routers.base import Router, Routing
 from pmoe.models.step import Step
 
 
 class TopK(Router):
+    """Each patch takes the k experts that score highest for it, while they have room."""
+
+    Config = TopKConfig
     capacity_factor = 1.05
     bias: Tensor
+    counts_E: Tensor
 
-    def __init__(self, config: MoEConfig, width: int, patches: int, ranks: ParallelContext) -> None:
-        super().__init__(config, width, patches, ranks)
+    def __init__(self, config: TopKConfig, dim: int, patches: int | None = None) -> None:
+        super().__init__(config, dim, patches)
         if config.form == "shazeer":
-            self.noise_weight = nn.Parameter(torch.zeros(config.experts, width))
+            self.noise_weight = nn.Parameter(torch.zeros(config.experts, dim))
         if config.bias_rate:
             self.register_buffer("bias", torch.zeros(config.experts))
+            self.register_buffer("counts_E", torch.zeros(config.experts, dtype=torch.int64), persistent=False)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for name in ("noise_weight", "bias", "counts_E"):
+            if hasattr(self, name):
+                nn.init.zeros_(getattr(self, name))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        bias = getattr(self, "bias", None)
+        super()._apply(fn, recurse)
+        if bias is not None and self.bias.dtype != bias.dtype:
+            # Routers work in fp32, and in 16 bits its small steps would be rounded away.
+            self.bias = bias.to(self.bias.device)
+        return self
 
     def default_losses(self) -> dict[str, float]:
         if self.config.bias_rate:
             return {}
         return dict.fromkeys(("importance", "load"), 0.1 if self.config.form == "shazeer" else 0.005)
 
-    def route(self, x_BND: Tensor, step: Step | None) -> tuple[Plan, Routing]:
+    def route(self, x_BND: Tensor, step: Step | None) -> Routing:
         config = self.config
         logits_GSE = self.logits(x_BND, step)
         probability_GSE = logits_GSE.softmax(2)
@@ -87,7 +109,7 @@ class TopK(Router):
         tokens_per_expert_GE = expert_GR.new_zeros(groups, self.config.experts)
         tokens_per_expert_GE = tokens_per_expert_GE.scatter_add(1, expert_GR, torch.ones_like(expert_GR))
         if pooled:
-            capacity = self.ranks.exchange.largest(tokens_per_expert_GE.max())
+            capacity = int(self.context.dispatcher.largest(tokens_per_expert_GE.max()))
 
         slot_C = torch.arange(capacity, device=device)
         place_GEC = (tokens_per_expert_GE.cumsum(1) - tokens_per_expert_GE)[..., None] + slot_C
@@ -98,14 +120,17 @@ class TopK(Router):
             index.view_as(place_GEC).transpose(0, 1), gate_GEC.transpose(0, 1)
         ), tokens_per_expert_GE.sum(0)
 
-    def after_step(self, stats: list[Routing]) -> None:
+    @property
+    def learns_in_steps(self) -> bool:
+        return bool(self.config.bias_rate)
+
+    def observe(self, routing: Routing) -> None:
+        if self.config.bias_rate and routing.tokens_per_expert_E is not None:
+            self.counts_E.add_(routing.tokens_per_expert_E)
+
+    def after_step(self) -> None:
         """Loss-free balancing, DeepSeek-V3."""
         if self.config.bias_rate:
-            tokens_per_expert_E = torch.stack(
-                [each.tokens_per_expert_E for each in stats if each.tokens_per_expert_E is not None]
-            ).sum(0)
-            tokens_per_expert_E = self.ranks.everyone.sum(tokens_per_expert_E)
-            self.bias += (
-                self.config.bias_rate
-                * (tokens_per_expert_E.sum() - tokens_per_expert_E * len(tokens_per_expert_E)).sign()
-            )
+            counts_E = self.context.world.sum(self.counts_E)
+            self.bias += self.config.bias_rate * (counts_E.sum() - counts_E * len(counts_E)).sign()
+            self.counts_E.zero_()

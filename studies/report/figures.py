@@ -19,7 +19,7 @@ SHOWN_IMAGES, SHOWN_EXPERTS = 6, len(plots.COLOURS)
 MAX_POINTS = 500
 CURVES = {
     "train/loss": "training loss",
-    "eval/accuracy": "{split} accuracy",
+    "eval/{metric}": "{split} {metric}",
     "eval/loss": "{split} loss",
     "train/lr": "learning rate",
     "train/grad_norm": "gradient norm",
@@ -37,11 +37,12 @@ def _draw(axes: Axes, lines: Sequence[Metrics], tag: str, label: str = "") -> No
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
-def curves(lines: Sequence[Metrics], split: str) -> Figure:
-    figure, panels = plots.panels(len(CURVES), size=(3.6, 2.4))
-    for axes, (tag, title) in zip(panels, CURVES.items(), strict=True):
+def curves(lines: Sequence[Metrics], split: str, metric: str) -> Figure:
+    titles = {tag.format(metric=metric): title for tag, title in CURVES.items()}
+    figure, panels = plots.panels(len(titles), size=(3.6, 2.4))
+    for axes, (tag, title) in zip(panels, titles.items(), strict=True):
         _draw(axes, lines, tag)
-        axes.set_title(title.format(split=split))
+        axes.set_title(title.format(split=split, metric=metric))
     return figure
 
 
@@ -91,7 +92,7 @@ def _in_turn(labels_B: Tensor) -> list[int]:
 
 def patches_taken(routing: ObservedRouting, classes: Sequence[str]) -> Figure:
     """A row for each image, and a column for each of the most used experts."""
-    images, labels_B, key_B4 = routing.sample
+    images, labels_B, key_B4, _ = routing.sample
     experts = sorted(routing.gate_BNE.sum((0, 1)).argsort(descending=True)[:SHOWN_EXPERTS].tolist())
     rows, across = _in_turn(labels_B), 1 + len(experts)
     figure, panels = plots.panels(len(rows) * across, across, (1.15, 1.15))

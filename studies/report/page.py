@@ -16,6 +16,7 @@ from pmoe import folders
 from pmoe.engine.config.resume import recipe_text
 from pmoe.engine.monitoring import metrics
 from pmoe.engine.training.evaluate import default_split
+from pmoe.models.layer import moe_layers
 from pmoe.studies import plots
 from pmoe.studies.report import figures
 from pmoe.studies.routing import ObservedRouting, hit_rates, observe
@@ -43,18 +44,23 @@ class Part(NamedTuple):
 
 
 def _facts(run: Trained, lines: Sequence[metrics.Metrics]) -> list[Row]:
-    config = run.config
+    config, metric = run.config, run.task.metric
+    routers = [
+        f"{layer.config.router}, {layer.config.experts} experts" for layer in moe_layers(run.network).values()
+    ]
     facts: Row = {
         "model": config.model.kind,
-        "router": f"{config.moe.router}, {config.moe.experts} experts" if config.moe.experts else "none",
+        "router": "; ".join(dict.fromkeys(routers)) or "none",
         "parameters": f"{sum(parameter.numel() for parameter in run.network.parameters()):,}",
         "training images": f"{run.dataset.counts['train']:,}",
         "step": f"{run.step:,}",
     }
     split = default_split(run.dataset)
     for line in lines:
-        if line["step"] == run.step and "eval/accuracy" in line:
-            facts[f"{split} accuracy"] = f"{line['eval/accuracy']:.2%} of {line['eval/count']:,}"
+        if line["step"] == run.step and f"eval/{metric}" in line:
+            facts[f"{split} {metric}"] = (
+                f"{metrics.shown(metric, line[f'eval/{metric}'])} of {line['eval/count']:,}"
+            )
     return [facts]
 
 
@@ -80,7 +86,7 @@ def _parts(run: Trained, lines: Sequence[metrics.Metrics], images: int) -> Itera
             "Training",
             "Curves",
             "All that the run has logged.",
-            figures.curves(lines, default_split(run.dataset)),
+            figures.curves(lines, default_split(run.dataset), run.task.metric),
         )
     classes = run.dataset.info.classes
     trained = observe(run, run.sample("train", images)) if run.dataset.info.key_side else {}
@@ -121,7 +127,8 @@ def write_report(run: Trained, out: Path, images: int) -> Path:
     ]
     with SummaryWriter(str(out / "tb"), filename_suffix=".report") as board:
         for part in _parts(run, lines, images):
-            page += [f"<h2>{escape(part.section)}</h2>"] * (part.section != section)
+            if part.section != section:
+                page.append(f"<h2>{escape(part.section)}</h2>")
             page.append(f"<h3>{part.title}</h3><p>{part.note}</p>")
             section, tag = part.section, f"{part.section}/{part.title}"
             if isinstance(part.content, Figure):

@@ -7,21 +7,21 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch.profiler import record_function
 
 from pmoe import folders
-from pmoe.data.loading.dataset import open_dataset
+from pmoe.data.loading.dataset import Batch, open_dataset
 from pmoe.engine.config.sections import Config
 from pmoe.engine.monitoring import profiling
-from pmoe.engine.monitoring.throughput import Speedometer
 from pmoe.engine.parallel.collectives import traffic
 from pmoe.engine.runtime.world import World
-from pmoe.engine.training.loop import with_precision
+from pmoe.engine.training.job import with_precision
 from pmoe.engine.training.trainer import Trainer
 from pmoe.studies.scaling.points import DATA, SCALING, ScalingPoint, pending
 from pmoe.studies.scaling.projection import reduced_bytes
@@ -47,6 +47,12 @@ def _peak_mb(device: torch.device) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
+def _step(trainer: Trainer, batches: Iterator[Batch]) -> None:
+    with record_function("pmoe.data"):
+        batch = next(batches)
+    trainer.step(batch)
+
+
 def measure(config: Config, world: World, steps: int) -> Row:
     """The median step of the slowest rank. Phases come from one more step, profiled and not compiled."""
     _reset_peak(world.device)
@@ -54,21 +60,21 @@ def measure(config: Config, world: World, steps: int) -> Row:
     trainer = Trainer(with_precision(config, world), dataset, world)
     batches = dataset.train_batches(config.train.batch_size, trainer.rows, 0)
     with closing(batches), closing(trainer.engine):
-        speed, seconds = Speedometer(trainer), []
+        seconds = []
         for _ in range(WARM_UP_STEPS + steps):
             start, before = time.perf_counter(), traffic["bytes"]
-            speed.step(speed.fetch(batches), report=False)
+            _step(trainer, batches)
             seconds.append(time.perf_counter() - start)
         sent, peak_mb = traffic["bytes"] - before, _peak_mb(world.device)
         # The profiler takes long to start, and a rank that starts first would count that as waiting.
         with torch.compiler.set_stance("force_eager"), profiling.profiler(world.device) as profile:
             world.control.gather(None)
-            speed.step(speed.fetch(batches), report=False)
+            _step(trainer, batches)
 
     everyone = world.control.gather((statistics.median(seconds[WARM_UP_STEPS:]), peak_mb))
     step, peak_mb = map(max, zip(*everyone, strict=True))
     by_phase = world.control.gather(profiling.milliseconds(profile, world.device))
-    replicas = world.size // trainer.ranks.exchange.size
+    replicas = world.size // trainer.context.experts.size
     gradients = sum(
         reduced_bytes(parameter.nbytes, replicas if name in trainer.engine.sharded else world.size)
         for name, parameter in trainer.engine.parameters.items()

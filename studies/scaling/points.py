@@ -6,10 +6,13 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
 
 from pmoe.engine.config import layout
-from pmoe.engine.config.recipe import keys_of, make_config
+from pmoe.engine.config.keys import FIELDS, keys_of
+from pmoe.engine.config.recipe import make_config, takes_moe
 from pmoe.engine.config.sections import Config
 from pmoe.errors import UserError
 from pmoe.folders import Output
@@ -17,13 +20,43 @@ from pmoe.studies.tables import Row
 
 VERSION = 1
 DATA = "data_fingerprint"
-LATER_MODEL_KEYS = ("class_token", "norm_after_pool", "activation")
+NAMED_KEYS = {
+    "model": (
+        "kind width depth size dim heads patch pool norm_eps drop_path recompute dropout neurons init_std "
+        "output options"
+    ),
+    "moe": (
+        "router experts blocks last hidden patch kernel shared group capacity_factor capacity "
+        "eval_capacity_factor gate renormalise k form priority dropless noise noise_decay bias_rate "
+        "temperature input_norm input_dropout uniform_steps router_std losses"
+    ),
+    "task": "",
+    "log": "every profile peak_tflops",
+}
+"""In these sections a point's name depends on these keys, in this order, and on others only where they are
+set."""
 SCALING = Output(
     "scaling-study",
     lambda out: (
         (out / "points").is_dir() and any([*out.glob("points/*-ranks-*.json"), *out.glob("*-ranks.sbatch")])
     ),
 )
+
+
+def _named(config: Config) -> dict[str, Any]:
+    tree = config.model_dump(mode="json")
+    for section, names in NAMED_KEYS.items():
+        own = tree[section]
+        defaults = {name: _default(f"{section}.{name}") for name in names.split() if name not in own}
+        changed = getattr(config, section).model_dump(mode="json", exclude_defaults=True)
+        tree[section] = {name: (defaults | own)[name] for name in names.split()} | changed
+    return {section: keys for section, keys in tree.items() if keys}
+
+
+def _default(key: str) -> Any:
+    """As it is written, so 1.0 for a float."""
+    field = FIELDS[key]
+    return float(field.default) if field.annotation is float else field.default
 
 
 class ScalingPoint(NamedTuple):
@@ -37,10 +70,7 @@ class ScalingPoint(NamedTuple):
 
     def file(self, out: Path) -> Path:
         """Named by all that was measured, so that a changed study never reads a stale result."""
-        # Keys that came after this version of the names count only where they are set.
-        unset = {key for key in LATER_MODEL_KEYS if getattr(self.config.model, key) is None}
-        recipe = self.config.model_dump_json(exclude={"model": unset})
-        digest = hashlib.sha256(f"{VERSION} {recipe}".encode()).hexdigest()
+        digest = hashlib.sha256(f"{VERSION} ".encode() + to_json(_named(self.config))).hexdigest()
         return out / "points" / f"{self.ranks}-ranks-{digest[:12]}.json"
 
     def result(self, out: Path) -> Row | None:
@@ -61,6 +91,10 @@ def plan(
 
     No batch may be larger than the number of training `images`.
     """
+    if not takes_moe(config.model.kind):
+        raise UserError(
+            f"a scaling study sets moe.experts; give model.kind={config.model.kind} the argument `moe`"
+        )
     size, fewest = config.train.batch_size, min(ranks)
     _check_batch(config, ranks, experts, images)
     spreads: list[int | None] = [*expert_ranks] if expert_ranks else [config.parallel.expert_ranks]
@@ -76,8 +110,8 @@ def plan(
             "train.batch_size": size if mode == "strong" else size // fewest * world,
         }
         point = make_config(keys)
-        layout.expert_ranks(point, world, node_ranks)
-        series = f"{count} experts" + f" over {spread}" * bool(spread) if count else "dense"
+        layout.expert_ranks(count, point.parallel.expert_ranks, world, node_ranks)
+        series = (f"{count} experts over {spread}" if spread else f"{count} experts") if count else "dense"
         points.append(ScalingPoint(mode, series, largest, world, point))
     return points
 

@@ -41,7 +41,7 @@ def project(costs: Costs, images: int, ranks: int, expert_ranks: int, cluster: C
     )
     parts = {
         "compute_ms": costs.flops / (cluster.tflops * 1e9),
-        "all_to_all_ms": costs.exchange_bytes * max(near * near_ms, (1 - near) * far_ms),
+        "all_to_all_ms": costs.all_to_all_bytes * max(near * near_ms, (1 - near) * far_ms),
         "gradient_reduction_ms": gradients * (near_ms if ranks <= cluster.node_ranks else far_ms),
     }
     step_ms = sum(parts.values())

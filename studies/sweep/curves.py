@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from pmoe.engine.monitoring.metrics import shown
 from pmoe.studies import plots
 from pmoe.studies.tables import Row
 
@@ -21,24 +22,32 @@ def _label(keys: Sequence[str], values: Sequence[Any]) -> str:
     )
 
 
-def _bars(axes: Axes, places: Sequence[Any], rows: Sequence[Row], **style: Any) -> Any:
-    heights, errors = ([100 * (row[name] or 0) for row in rows] for name in ("accuracy", "accuracy_std"))
+def _scale(metric: str) -> int:
+    return 100 if metric == "accuracy" else 1
+
+
+def _bars(axes: Axes, places: Sequence[Any], rows: Sequence[Row], metric: str, **style: Any) -> Any:
+    heights, errors = (
+        [_scale(metric) * (row[name] or 0) for row in rows] for name in (metric, f"{metric}_std")
+    )
     return axes.errorbar(places, heights, errors, marker="o", **style)
 
 
-def accuracy(variants: Mapping[tuple[Any, ...], list[Row]], keys: Sequence[str], target: float) -> Figure:
-    """Against each cost. With one training size, the first panel is against the variant instead."""
+def against_costs(
+    variants: Mapping[tuple[Any, ...], list[Row]], keys: Sequence[str], target: float, metric: str
+) -> Figure:
+    """With one training size, the first panel is against the variant instead."""
     figure, panels = plots.panels(len(COSTS), size=(4.2, 3.6))
     labels = [_label(keys, values) for values in variants]
     one_size = len({row["samples"] for curve in variants.values() for row in curve}) == 1
     for axes, (name, title) in zip(panels, COSTS.items(), strict=True):
         by_variant = one_size and name == "samples"
         lines = [
-            _bars(axes, [place] if by_variant else [row[name] for row in curve], curve)
+            _bars(axes, [place] if by_variant else [row[name] for row in curve], curve, metric)
             for place, curve in enumerate(variants.values())
         ]
-        axes.axhline(100 * target, color="grey", linestyle=":", linewidth=1)
-        axes.set_ylabel("test accuracy, %")
+        axes.axhline(_scale(metric) * target, color="grey", linestyle=":", linewidth=1)
+        axes.set_ylabel(f"test {metric}, %" if _scale(metric) == 100 else f"test {metric}")
         if by_variant:
             axes.set_xticks(range(len(labels)), labels, rotation=30, ha="right")
         else:
@@ -48,7 +57,7 @@ def accuracy(variants: Mapping[tuple[Any, ...], list[Row]], keys: Sequence[str],
     return figure
 
 
-def success(summary: Sequence[Row], keys: Sequence[str], target: float) -> Figure:
+def success(summary: Sequence[Row], keys: Sequence[str], target: float, metric: str) -> Figure:
     """The share of seeds that reach the target, over the grid's first key and the training size."""
     axis, others = keys[1], [keys[0], *keys[2:]]
     values = list(dict.fromkeys(row[axis] for row in summary))
@@ -63,5 +72,5 @@ def success(summary: Sequence[Row], keys: Sequence[str], target: float) -> Figur
         plots.heat_map(axes, shares, [*map(str, sizes)], [*map(str, values)], largest=1)
         axes.set(title=title, xlabel=axis, ylabel=COSTS["samples"])
         axes.invert_yaxis()
-    figure.suptitle(f"Seeds that reach {target:.1%}, %")
+    figure.suptitle(f"Seeds that reach {shown(metric, target)}, %")
     return figure

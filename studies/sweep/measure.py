@@ -1,17 +1,21 @@
 """One point of a study, in a worker: train it with the ordinary trainer, then measure it."""
 
+from functools import partial
+
 from pmoe.engine.checkpoints.stored import open_run
-from pmoe.engine.config.recipe import keys_of
+from pmoe.engine.config.keys import keys_of
 from pmoe.engine.config.schedule import Schedule
 from pmoe.engine.monitoring import metrics
 from pmoe.engine.runtime.world import World, join
-from pmoe.engine.training.evaluate import evaluate
+from pmoe.engine.training.classification import Classification
+from pmoe.engine.training.evaluate import evaluate, rows_at_once
 from pmoe.engine.training.flops import flops_per_image
-from pmoe.engine.training.loop import train
+from pmoe.engine.training.job import train
+from pmoe.models.layer import moe_layers
 from pmoe.studies.hessian import Curvature
 from pmoe.studies.routing import hit_rates, observe
 from pmoe.studies.sweep.inference import inference_costs
-from pmoe.studies.sweep.result import Evaluation, Result
+from pmoe.studies.sweep.result import Evaluation, Result, Score
 from pmoe.studies.sweep.study import Point, StudyConfig
 from pmoe.studies.tables import Row
 from pmoe.studies.trained import Trained
@@ -25,7 +29,7 @@ def _join(point: Point, threads: int) -> World:
 
 
 def _open(point: Point, options: StudyConfig, world: World) -> Trained:
-    """The study names the network, so its code is trusted."""
+    """The study names the same code, so that is trusted."""
     keys = {key: value for key, value in keys_of(point.config).items() if key.startswith("data.")}
     return Trained(open_run(point.folder, options.best, True, keys), world.device)
 
@@ -34,20 +38,22 @@ def measure(point: Point, options: StudyConfig, threads: int) -> Result:
     world = _join(point, threads)
     closing = train(point.config, world, quiet=True)
     run = _open(point, options, world)
+    metric, rows = run.task.metric, rows_at_once(run.config.train, world)
     schedule = Schedule(run.config, run.dataset.counts["train"])
-    evaluations = _evaluations(point, run, schedule, closing["accuracy"])
+    evaluations = _evaluations(point, run, schedule, closing[metric])
     scores = {
-        split: evaluate(run.network, run.dataset, split, run.config, world) for split in run.dataset.counts
+        split: evaluate(run.network, run.task, run.dataset, split, rows, world)
+        for split in run.dataset.counts
     }
     test = scores.pop("test")
     row: Row = {
         "samples": run.dataset.counts["train"],
         "seed": run.config.run.seed,
-        "accuracy": test["accuracy"],
+        metric: test[metric],
         "seconds": evaluations[-1].seconds,
         "flops": evaluations[-1].flops,
-        "loss": test["loss"],
-        **{f"{split}_accuracy": score["accuracy"] for split, score in scores.items()},
+        **{name: value for name, value in test.items() if name != "count" and "group" not in name},
+        **{f"{split}_{metric}": score[metric] for split, score in scores.items()},
         **{name: value for name, value in test.items() if "group" in name},
     }
     if options.best:
@@ -56,6 +62,7 @@ def measure(point: Point, options: StudyConfig, threads: int) -> Result:
     result = Result(
         best=options.best,
         hessian=options.hessian,
+        score=Score(metric, run.task.higher_is_better),
         row=row,
         evaluations=evaluations,
         data_fingerprint=run.dataset.fingerprint,
@@ -72,16 +79,18 @@ def _evaluations(point: Point, run: Trained, schedule: Schedule, closing: float)
         step = int(line["step"])
         seconds, before = seconds + (step - before) * line["perf/step_ms"] / 1000, step
         # A signal may have cut the last evaluation short, before it was logged.
-        if (accuracy := line.get("eval/accuracy", closing if step == schedule.steps else None)) is not None:
+        if (
+            score := line.get(f"eval/{run.task.metric}", closing if step == schedule.steps else None)
+        ) is not None:
             # Fitting the routers alone is one dot product an image, which is nothing beside a full step.
             flops = step_flops * max(0, step - schedule.router_steps)
-            evaluations.append(Evaluation(accuracy, step / schedule.epoch_steps, seconds, flops))
+            evaluations.append(Evaluation(score, step / schedule.epoch_steps, seconds, flops))
     return evaluations
 
 
 def _hits(run: Trained) -> Row:
     """Of the last MoE layer, where the data knows its key patch."""
-    if not run.dataset.info.key_side or not run.network.moe_layers():
+    if not run.dataset.info.key_side or not moe_layers(run.network):
         return {}
     seen = [[*observe(run, run.sample(split, ROUTED_IMAGES)).values()][-1] for split in ("train", "test")]
     hits = hit_rates(seen[0], seen[1])
@@ -95,7 +104,7 @@ def _hits(run: Trained) -> Row:
 def _curvature(run: Trained, images: int) -> Row:
     row: Row = {}
     for split in ("train", "test") if images else ():
-        curvature = Curvature(run.network, run.batches(run.sample(split, images)))
+        curvature = Curvature(run.network, run.task, run.batches(run.sample(split, images)))
         row[f"{split}_eigenvalue"] = curvature.top(1)[0][0]
         row[f"{split}_trace"], row[f"{split}_trace_error"] = curvature.trace()
     return row
@@ -103,5 +112,8 @@ def _curvature(run: Trained, images: int) -> Row:
 
 def measure_inference(point: Point, options: StudyConfig, threads: int) -> Row:
     run = _open(point, options, _join(point, threads))
-    ((images, _),) = run.batches(run.sample("test", options.inference), options.inference)
-    return inference_costs(run.network, images)
+    (inputs,) = run.batches(run.sample("test", options.inference), options.inference)
+    if isinstance(run.task, Classification):
+        return inference_costs(run.network, partial(run.network, inputs.images), inputs.images)
+    # Only its task knows how to call any other network.
+    return inference_costs(run.network, partial(run.task.metrics, run.network, *inputs), inputs.images)

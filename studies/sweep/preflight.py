@@ -10,8 +10,10 @@ from pmoe.data.config import DataConfig
 from pmoe.data.loading.dataset import open_dataset
 from pmoe.engine.checkpoints.checkpoint import Checkpoint, Damaged, find, sha256
 from pmoe.engine.config import resume, run_files
-from pmoe.engine.config.recipe import flatten, make_config, read_yaml
+from pmoe.engine.config.keys import flatten
+from pmoe.engine.config.recipe import stored_config
 from pmoe.engine.config.schedule import Schedule
+from pmoe.engine.config.yaml_text import read_yaml
 from pmoe.errors import UserError
 from pmoe.studies.sweep.result import Result
 from pmoe.studies.sweep.study import Point, Study
@@ -79,19 +81,26 @@ def _stored_fingerprint(point: Point, result: Result | None) -> str:
     saved = run_files.listed(point.folder)
     if not saved and not (point.folder / Result.FILE).exists():
         return ""
-    before = make_config(flatten(read_yaml(point.folder / run_files.RECIPE)))
+    stored = flatten(read_yaml(point.folder / run_files.RECIPE))
+    if other := resume.other_code(stored, point.config):
+        raise _other_recipe(point, [other])
+    before = stored_config(point.folder, stored, trust_code=True)
     changed = resume.changes(before, resume.settle(point.config, before), FREE)
     fingerprint = result.data_fingerprint if result else ""
     for path in saved[-1:]:
         try:
-            manifest = Checkpoint(path).manifest
+            metadata = Checkpoint(path).metadata
         except Damaged:
             # The run itself will set it aside, and check the one before.
             continue
-        if manifest.amendments:
+        if metadata.amendments:
             raise UserError(f"{point.folder} was amended, so it is no run of this study; remove it")
-        fingerprint = manifest.data_fingerprint
+        fingerprint = metadata.data_fingerprint
     if changed:
-        was = "; ".join(f"{each.key}={each.before}, not {each.after}" for each in changed)
-        raise UserError(f"{point.folder} was run with {was}. Change that back, or use another --out")
+        raise _other_recipe(point, changed)
     return fingerprint
+
+
+def _other_recipe(point: Point, changed: list[resume.Amendment]) -> UserError:
+    was = "; ".join(f"{each.key}={each.before}, not {each.after}" for each in changed)
+    return UserError(f"{point.folder} was run with {was}. Change that back, or use another --out")

@@ -10,10 +10,27 @@ from pmoe.studies.sweep.study import StudyConfig
 from pmoe.studies.tables import Row
 
 
+class Score(NamedTuple):
+    """The metric by which a task's runs are compared."""
+
+    name: str = "accuracy"
+    higher_is_better: bool = True
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.higher_is_better else -1
+
+    def reaches(self, value: float, target: float) -> bool:
+        return self.sign * value >= self.sign * target
+
+
+ACCURACY = Score()
+
+
 class Evaluation(NamedTuple):
     """One made during training, with the cost up to then."""
 
-    accuracy: float
+    score: float
     epoch: float
     seconds: float
     flops: int
@@ -25,6 +42,7 @@ class Result(BaseModel):
     version: Literal[1] = 1
     best: bool
     hessian: int
+    score: Score = ACCURACY
     row: Row
     evaluations: list[Evaluation]
     data_fingerprint: str = ""

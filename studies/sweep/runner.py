@@ -6,6 +6,7 @@ from contextlib import closing
 from tqdm import tqdm
 
 from pmoe import folders
+from pmoe.engine.monitoring.metrics import shown
 from pmoe.errors import UserError
 from pmoe.studies.sweep.result import Result
 from pmoe.studies.sweep.study import Point, Study, StudyConfig
@@ -64,7 +65,8 @@ def _run(study: Study, results: list[Result | None], workers: Workers) -> None:
                 faults.setdefault(str(result), name)
             else:
                 results[todo[number]] = result
-                bar.write(f"{name}: test accuracy {result.row['accuracy']:.2%}", sys.stderr)
+                metric = result.score.name
+                bar.write(f"{name}: test {metric} {shown(metric, result.row[metric])}", sys.stderr)
     if faults:
         causes = [f"{name}: {fault}" for fault, name in faults.items()][:MAX_FAULTS]
         raise UserError("\n".join([f"{results.count(None)} of {len(points)} runs failed, such as", *causes]))

@@ -13,18 +13,11 @@ from urllib.parse import quote
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from pmoe.address import Address
+from pmoe.engine.config.keys import TEXT_KEYS, Keys, flatten
 from pmoe.engine.config.layout import check_batch
-from pmoe.engine.config.recipe import (
-    SHIPPED,
-    TEXT_KEYS,
-    Keys,
-    flatten,
-    make_config,
-    parse_overrides,
-    read_yaml,
-    recipe_keys,
-)
-from pmoe.engine.config.sections import Config
+from pmoe.engine.config.recipe import SHIPPED, make_config, parse_overrides, recipe_keys
+from pmoe.engine.config.sections import TASKS, Config
+from pmoe.engine.config.yaml_text import read_yaml
 from pmoe.errors import UserError
 from pmoe.section import Section, explain
 
@@ -51,8 +44,8 @@ class StudyConfig(Section):
     """Training sizes. Default: the recipe's."""
     seeds: PositiveInt = 1
     """Trials of each point, with seeds from 0."""
-    target: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The accuracy to reach. Default: the best mean that every variant reaches."""
+    target: float | None = None
+    """The accuracy, or the task's own metric, to reach. Default: the best mean that every variant reaches."""
     best: bool = False
     """Test the best checkpoint on validation, not the last."""
     hessian: NonNegativeInt = 0
@@ -117,6 +110,7 @@ def load_study(name: str, out: Path, overrides: Iterable[str] = ()) -> Study:
                 raise UserError(f"{path}, model {model}: {error}") from error
             points.append(Point({"model": model} | {key: _plain(cell[key]) for key in cell}, config))
     _refuse_twins(points)
+    _check_score(points, options.target)
     return Study(options, points, out)
 
 
@@ -175,6 +169,20 @@ def _name(model: str, values: Keys) -> str:
     if len(name) <= MAX_NAME:
         return name
     return f"{name[: MAX_NAME - 17]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def _check_score(points: list[Point], target: float | None) -> None:
+    names = {point.config.task.kind for point in points}
+    tasks = [TASKS.load(name) for name in names if name not in TASKS.shipped]
+    metrics = {getattr(task, "metric", "loss") for task in tasks} | (
+        {"accuracy"} if len(tasks) < len(names) else set()
+    )
+    if len(metrics) > 1:
+        raise UserError(
+            f"the study's tasks are scored by {' and '.join(sorted(metrics))}; make a study for each"
+        )
+    if metrics == {"accuracy"} and target is not None and not 0 < target <= 1:
+        raise UserError(f"study.target={target:g}: an accuracy is above 0 and at most 1; write 95% as 0.95")
 
 
 def _refuse_twins(points: list[Point]) -> None:

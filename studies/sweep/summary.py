@@ -10,7 +10,7 @@ import numpy as np
 from pmoe import folders
 from pmoe.studies import plots
 from pmoe.studies.sweep import curves
-from pmoe.studies.sweep.result import Result
+from pmoe.studies.sweep.result import ACCURACY, Result, Score
 from pmoe.studies.sweep.study import Point, Study
 from pmoe.studies.tables import Row, as_text, columns, write_csv
 
@@ -40,9 +40,13 @@ def over_seeds(rows: Sequence[Row], keys: Sequence[str]) -> list[Row]:
     return summary
 
 
-def _at_target(curve: Sequence[Row], target: float, name: str, errors: int = 0) -> float | None:
-    """A column where the mean accuracy, moved by some standard errors, first reaches the target."""
-    heights = [r["accuracy"] + errors * (r["accuracy_std"] or 0) / math.sqrt(r["seeds"]) for r in curve]
+def _at_target(curve: Sequence[Row], target: float, score: Score, name: str, errors: int = 0) -> float | None:
+    """A column where the mean score, improved by some standard errors, first reaches the target."""
+    target *= score.sign
+    heights = [
+        score.sign * r[score.name] + errors * (r[f"{score.name}_std"] or 0) / math.sqrt(r["seeds"])
+        for r in curve
+    ]
     # A mean that is exactly the target may be rounded to just under it.
     place = next((place for place, height in enumerate(heights) if height >= target - 1e-9), None)
     if place is None:
@@ -51,23 +55,23 @@ def _at_target(curve: Sequence[Row], target: float, name: str, errors: int = 0) 
     return float(np.interp(target, heights[span], [row[name] for row in curve[span]]))
 
 
-def to_reach(curve: Sequence[Row], target: float) -> Row:
+def to_reach(curve: Sequence[Row], target: float, score: Score = ACCURACY) -> Row:
     """For one variant's means, in ascending training size: linear between sizes, and never beyond them."""
-    samples = _at_target(curve, target, "samples")
+    samples = _at_target(curve, target, score, "samples")
     note = "at or below the smallest size" if samples == curve[0]["samples"] else "interpolated"
     return {
         "target": target,
         "samples": samples,
-        "samples_low": _at_target(curve, target, "samples", 1),
-        "samples_high": _at_target(curve, target, "samples", -1),
-        "seconds": _at_target(curve, target, "seconds"),
-        "flops": _at_target(curve, target, "flops"),
+        "samples_low": _at_target(curve, target, score, "samples", 1),
+        "samples_high": _at_target(curve, target, score, "samples", -1),
+        "seconds": _at_target(curve, target, score, "seconds"),
+        "flops": _at_target(curve, target, score, "flops"),
         "note": note if samples else f"not reached with {curve[-1]['samples']} samples",
     }
 
 
 def _first_reached(result: Result, target: float) -> Row:
-    first = next((each for each in result.evaluations if each.accuracy >= target), None)
+    first = next((each for each in result.evaluations if result.score.reaches(each.score, target)), None)
     return {f"reached_{name}": getattr(first, name, None) for name in ("epoch", "seconds", "flops")}
 
 
@@ -75,14 +79,15 @@ def write_summary(study: Study, done: Sequence[tuple[Point, Result]], inference:
     """Writes the tables and figures of the runs that are done, and gives the main tables as text."""
     keys, out = list(study.points[0].variant), study.out
     rows = [point.variant | result.row for point, result in done]
-    target = study.options.target or min(
-        max(row["accuracy"] for row in curve) for curve in _by(over_seeds(rows, keys), keys).values()
-    )
+    score, target = done[0][1].score, study.options.target
+    if target is None:
+        means = _by(over_seeds(rows, keys), keys).values()
+        target = score.sign * min(max(score.sign * row[score.name] for row in curve) for curve in means)
     names = columns(rows)
     rows = [
         dict.fromkeys(names)
         | row
-        | {"success": int(row["accuracy"] >= target), **_first_reached(result, target)}
+        | {"success": int(score.reaches(row[score.name], target)), **_first_reached(result, target)}
         | {"run": str(point.folder.relative_to(out))}
         for row, (point, result) in zip(rows, done, strict=True)
     ]
@@ -90,22 +95,24 @@ def write_summary(study: Study, done: Sequence[tuple[Point, Result]], inference:
     variants = {
         values: sorted(curve, key=lambda row: row["samples"]) for values, curve in _by(summary, keys).items()
     }
-    targets = [dict(zip(keys, key, strict=True)) | to_reach(curve, target) for key, curve in variants.items()]
+    targets = [
+        dict(zip(keys, key, strict=True)) | to_reach(curve, target, score) for key, curve in variants.items()
+    ]
 
     tables = {"results": rows, "summary": summary, "targets": targets, "inference": inference}
     for row in (*rows, *summary, *targets):
         row["split"] = "test"
     for row in rows:
-        row["reached_split"] = "test" if row.get("validation_accuracy") is None else "validation"
+        row["reached_split"] = "test" if row.get(f"validation_{score.name}") is None else "validation"
     # What an earlier command wrote, and this one does not, would pass for these runs'.
     for name in ("inference.csv", "success.png"):
         (out / name).unlink(missing_ok=True)
     for name, table in tables.items():
         if table:
             write_csv(out / f"{name}.csv", table)
-    folders.write(out / "curves.png", plots.render(curves.accuracy(variants, keys, target)))
+    folders.write(out / "curves.png", plots.render(curves.against_costs(variants, keys, target, score.name)))
     if len(keys) > 1:
-        folders.write(out / "success.png", plots.render(curves.success(summary, keys, target)))
-    shown = [*keys, "samples", "seeds", "split", "accuracy", "accuracy_std", "seconds", "flops"]
+        folders.write(out / "success.png", plots.render(curves.success(summary, keys, target, score.name)))
+    shown = [*keys, "samples", "seeds", "split", score.name, f"{score.name}_std", "seconds", "flops"]
     brief = [{name: row[name] for name in shown} for row in summary]
     return "\n\n".join(as_text(table) for table in (brief, targets, inference) if table)

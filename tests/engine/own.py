@@ -1,28 +1,23 @@
 """Networks as a user would write them, named in recipes by import path."""
 
 from torch import nn
-from torch.nn import functional as F
 
-from pmoe.models.experts.mlp import MlpExperts
-from pmoe.models.layer import MoE
-from pmoe.models.networks.build import Network
+import pmoe
 
 
-class Head(Network):
+class Head(nn.Module):
     """The ResNet's per-image head on a trunk that costs nothing."""
 
-    def __init__(self, model, moe, shape, ranks):
+    def __init__(self, moe, shape):
         super().__init__()
         self.trunk = nn.Linear(shape.channels * shape.height * shape.width, 16)
-        experts = MlpExperts(moe.experts, 16, 8, shape.classes, ranks=ranks, activation=F.relu, dropout=0.3)
-        self.head = MoE(moe, experts, patches=1)
+        self.head = pmoe.MoE(16, 8, config=moe, out_dim=shape.classes, activation="relu", dropout=0.3)
 
-    def run(self, images, step):
-        logits, stats = self.head(self.trunk(images.flatten(1))[:, None], step)
-        return logits[:, 0], [stats]
+    def forward(self, images):
+        return self.head(self.trunk(images.flatten(1)))
 
 
 class TenClasses(Head):
-    def __init__(self, model, moe, shape, ranks):
+    def __init__(self, moe, shape):
         assert shape.classes == 10
-        super().__init__(model, moe, shape, ranks)
+        super().__init__(moe, shape)

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from pmoe.engine.parallel.dispatcher import make_context
+from pmoe.engine.parallel.groups import make_context
+from pmoe.models.layer import aux_loss
 from pmoe.models.networks.build import Shape, build
-from pmoe.models.step import Step
+from pmoe.models.step import Step, share_clock
 from tests.engine.test_parity import NETWORKS, ROUTERS, assert_plain_steps, config_of, trajectory
 from tests.ranks import run_ranks
 
@@ -17,14 +18,15 @@ def traced_whole(world):
     """Through Dynamo and AOTAutograd, where a graph could break, without the cost of generating code."""
     for name, line in TRACED.items():
         config = config_of(line)
-        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_context(config, world))
+        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_context(world.size))
         images = torch.randn(4, 1, 32, 32, generator=torch.Generator().manual_seed(world.rank))
         step = Step(torch.arange(4), torch.tensor(3.0), torch.tensor(0.5))
         results = []
         torch.compiler.reset()
-        for run in (network.run, torch.compile(network.run, fullgraph=True, backend="aot_eager")):
-            logits, stats = run(images, step)
-            loss = logits.square().mean() + sum(layer.loss for layer in stats)
+        share_clock(network).step = step
+        for run in (network, torch.compile(network, fullgraph=True, backend="aot_eager")):
+            logits = run(images)
+            loss = logits.square().mean() + aux_loss(network)
             results.append((logits, torch.autograd.grad(loss, list(network.parameters()))))
         torch.testing.assert_close(
             *results, rtol=1e-4, atol=1e-5, msg=lambda text, name=name: f"{name}: {text}"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pmoe.engine.parallel.dispatcher import make_context
+from pmoe.engine.parallel.groups import make_context
 from pmoe.models.networks.build import Shape, build
 from tests.engine.test_compile import compiled_training
 from tests.engine.test_parity import MAIN, NETWORKS, ROUTERS, assert_plain_steps, config_of, trajectories
@@ -40,7 +40,7 @@ def test_the_default_bf16_compiled_step_is_one_graph_and_near_fp32(network, rank
 def passes_with_syncs_forbidden(world):
     for line in (*NETWORKS.values(), ROUTERS["v-moe"], ROUTERS["soft"]):
         config = config_of(line)
-        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_context(config, world)).cuda()
+        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_context(world.size)).cuda()
         images = torch.randn(8, 1, 32, 32, device="cuda")
         # The first pass may sync, to choose its kernels.
         for mode in ("default", "error"):

@@ -13,8 +13,10 @@ from pmoe.data.loading.dataset import open_dataset
 from pmoe.engine.checkpoints.checkpoint import shape_of
 from pmoe.engine.config.recipe import load_recipe
 from pmoe.engine.training.trainer import Trainer
+from pmoe.models.layer import moe_layers
 from pmoe.models.networks.build import build
 from pmoe.models.step import Step
+from tests.models.cases import run
 from tests.ranks import run_ranks
 
 LAYOUTS = [(1, 1), (2, 1), (2, 2), (4, 2), (4, 4)]
@@ -107,23 +109,23 @@ def plain_step(config, state, done):
     batch = next(dataset.train_batches(size, range(size), done))
     keys = noise.image_seeds(config.run.seed, done, torch.arange(size))
     images, targets = Augment(config.data, dataset.info)(batch.images, batch.labels, keys)
-    loss, seen = 0, []
+    loss = 0
     for x, y, k in zip(images.chunk(parts), targets.chunk(parts), keys.chunk(parts), strict=True):
-        logits, stats = network.run(
-            x, Step(k, torch.tensor(float(done)), torch.tensor(done / config.train.steps))
+        logits, stats = run(
+            network, x, Step(k, torch.tensor(float(done)), torch.tensor(done / config.train.steps))
         )
-        loss = loss + (F.cross_entropy(logits, y) + sum(layer.loss for layer in stats)) / parts
-        seen.append(stats)
-    loss.backward()
+        part = (F.cross_entropy(logits, y) + sum(layer.aux_loss for layer in stats)) / parts
+        part.backward()
+        loss = loss + part.detach()
 
     def norm_of(module):
         return sum(float(p.grad.double().square().sum()) for p in module.parameters()) ** 0.5
 
     expected = {"train/loss": loss.item(), "train/grad_norm": norm_of(network)}
-    for index, (name, layer) in enumerate(network.moe_layers().items()):
+    for name, layer in moe_layers(network).items():
         expected[f"moe/{name}/router_grad_norm"] = norm_of(layer.router)
         expected[f"moe/{name}/expert_grad_norm"] = norm_of(layer.experts)
-        layer.router.after_step([stats[index] for stats in seen])
+        layer.finish_step()
     scale = 1
     if config.optim.clip:
         assert norm_of(network) > config.optim.clip, "the case does not clip"

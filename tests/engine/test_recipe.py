@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pmoe.engine.config.keys import FIELDS, keys_of
 from pmoe.engine.config.layout import batch_rows, expert_ranks
-from pmoe.engine.config.recipe import FIELDS, SHIPPED, keys_of, load_recipe, make_config
+from pmoe.engine.config.recipe import SHIPPED, load_recipe, make_config
 from pmoe.engine.config.schedule import Schedule
 from pmoe.errors import UserError
 from pmoe.launch.keys_command import reference
@@ -102,10 +103,10 @@ def test_a_mistake_is_reported_before_torch_is_imported():
 
 
 def test_expert_groups_stay_inside_a_node_and_impossible_layouts_list_possible_ones():
-    assert expert_ranks(load_recipe("tiny-vit", ["moe.experts=8"]), 16, 4) == 4
-    assert expert_ranks(load_recipe("tiny-vit", ["moe.experts=6"]), 4, 4) == 2
+    assert expert_ranks(8, None, 16, 4) == 4
+    assert expert_ranks(6, None, 4, 4) == 2
     with pytest.raises(UserError, match=r"moe.experts=4 cannot be split .*=3; use 1, 2 or 4"):
-        expert_ranks(load_recipe("tiny-vit", ["parallel.expert_ranks=3"]), 4, 4)
+        expert_ranks(4, 3, 4, 4)
     with pytest.raises(UserError, match=r"train.batch_size=32 .* 3 ranks.* 30 or 33"):
         batch_rows(load_recipe("tiny-vit"), 0, 3)
 
@@ -130,7 +131,9 @@ def test_ranks_share_each_micro_batch_in_order(ranks, accumulate, each):
 def test_the_rate_warms_up_and_follows_its_schedule(name, expected):
     keys = ["train.epochs=2", "optim.lr=1", "optim.warmup_steps=2", "optim.milestones=[0.5,0.8]"]
     schedule = Schedule(load_recipe("tiny-vit", [*keys, f"optim.schedule={name}"]), train_images=100)
-    assert [schedule.rate(step) for step in range(schedule.steps)] == pytest.approx(expected, abs=1e-6)
+    assert [schedule.learning_rate(step) for step in range(schedule.steps)] == pytest.approx(
+        expected, abs=1e-6
+    )
 
 
 def test_every_key_is_described_and_the_reference_is_current():

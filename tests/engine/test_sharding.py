@@ -7,7 +7,8 @@ from torch.utils._pytree import tree_leaves
 
 from pmoe.data.info import DataInfo
 from pmoe.engine.parallel.collectives import traffic
-from pmoe.engine.parallel.dispatcher import AllToAllDispatcher, make_context
+from pmoe.engine.parallel.dispatcher import AllToAllDispatcher
+from pmoe.engine.parallel.groups import make_context
 from pmoe.engine.training.flops import count
 from pmoe.models.context import ParallelContext
 from pmoe.models.networks.build import Shape, build
@@ -20,7 +21,8 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        sizes = [leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaf for leaf in tree_leaves(result) if type(leaf) is torch.Tensor]
+        sizes = [tensor.numel() for tensor in tensors if not tensor.is_meta]
         self.values = max(self.values, *sizes, 0)
         return result
 
@@ -73,7 +75,7 @@ def test_bf16_and_adamw_on_two_ranks_follow_one_rank_at_every_zero_stage():
 def sent_bytes(world, lines):
     results = []
     for config in map(config_of, lines):
-        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_context(config, world))
+        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_context(world.size))
         before = traffic["bytes"]
         network(torch.randn(8, 1, 32, 32)).sum().backward()
         results.append(traffic["bytes"] - before)
@@ -89,4 +91,4 @@ def test_the_exchange_sends_the_smaller_of_slots_and_patches_and_as_counted():
     # An index, a gate and the gate's gradient for each slot on the other rank.
     assert many_slots == 4 * patches * row + (patches * 8 // 2) * (8 + 4 + 4)
     info = DataInfo(channels=1, height=32, width=32, classes=list("0123456789"), mean=[0], std=[1])
-    assert [count(config_of(line), info, 8, 2).exchange_bytes for line in lines] == [few_slots, many_slots]
+    assert [count(config_of(line), info, 8, 2).all_to_all_bytes for line in lines] == [few_slots, many_slots]

@@ -7,7 +7,7 @@ from pmoe.data.info import DataInfo
 from pmoe.engine.config.recipe import load_recipe
 from pmoe.engine.monitoring import metrics
 from pmoe.engine.training.flops import flops_per_image
-from pmoe.engine.training.loop import train
+from pmoe.engine.training.job import train
 from tests.ranks import run_ranks
 
 

@@ -38,7 +38,7 @@ def test_the_newest_three_are_kept_and_nothing_else(run):
 
 
 def test_each_rank_writes_only_its_own_experts(run):
-    tensors = checkpoint.find(run).manifest.tensors
+    tensors = checkpoint.find(run).metadata.tensors
     experts = [entry for name, entry in tensors.items() if ".experts." in name]
     assert experts
     for entry in experts:
@@ -135,14 +135,14 @@ def test_the_best_outlives_newer_ones_and_is_replaced_if_damaged(tmp_path):
     assert saved_steps(tmp_path) == [2, 4]
     trained(tmp_path, *keys, "train.stop_at=5")
     assert saved_steps(tmp_path) == [2, 5]
-    assert checkpoint.find(tmp_path, best=True).manifest.step == 2
+    assert checkpoint.find(tmp_path, best=True).metadata.step == 2
 
     flip_a_byte(checkpoint.folder_of(tmp_path, 2) / "rank-00000.safetensors")
     assert "step-00000002" in trained(tmp_path, *keys, "train.stop_at=5").messages[0]
     with pytest.raises(UserError, match="set aside"):
         checkpoint.find(tmp_path, best=True)
     trained(tmp_path, *keys)
-    assert checkpoint.find(tmp_path, best=True).manifest.step == 6
+    assert checkpoint.find(tmp_path, best=True).metadata.step == 6
 
 
 def test_the_test_split_never_chooses_a_best(run):

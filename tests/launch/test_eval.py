@@ -35,7 +35,7 @@ def evaluated(*words, ranks=1):
 
 @torch.no_grad()
 def image_by_image(saved, split):
-    dataset, network = open_dataset(saved.config.data, 0), saved.network()
+    dataset, network = open_dataset(saved.config().data, 0), saved.network()
     batches = list(dataset.eval_batches(split, 1, 0, 1))
     logits = torch.cat([network(normalise(batch.images, dataset.info)) for batch in batches])
     labels = torch.cat([batch.labels for batch in batches])

@@ -9,7 +9,7 @@ import torch
 from pmoe.data.loading.dataset import open_dataset
 from pmoe.engine.checkpoints import checkpoint
 from pmoe.engine.monitoring import metrics
-from pmoe.engine.training import loop
+from pmoe.engine.training import job
 from pmoe.engine.training.trainer import Trainer
 from tests.launch.runs import losses, recipe, stored, trained
 from tests.ranks import run_ranks
@@ -22,9 +22,9 @@ WRN = "tiny-wrn data.pad_to=null data.resize=16 data.flip=true train.ema=0.9 moe
 
 
 def broken_and_unbroken(world, folder, line):
-    loop.train(recipe(folder / "unbroken", line), world, quiet=True)
+    job.train(recipe(folder / "unbroken", line), world, quiet=True)
     for stop in ("train.stop_at=2", "train.stop_at=null"):
-        loop.train(recipe(folder / "broken", line, stop), world, quiet=True)
+        job.train(recipe(folder / "broken", line, stop), world, quiet=True)
 
 
 def training_metrics(run):
@@ -70,7 +70,7 @@ def origins(tmp_path_factory):
 def save_origins(world, folder):
     for name, layout in {"4 4 0": (4, 0), "4 2 2": (2, 2)}.items():
         keys = f"parallel.expert_ranks={layout[0]}", f"parallel.zero={layout[1]}", "checkpoint.every=3"
-        loop.train(recipe(folder / name, VIT, *keys), world, quiet=True)
+        job.train(recipe(folder / name, VIT, *keys), world, quiet=True)
 
 
 def load_and_step(world, origins, folder, expert_ranks):
@@ -89,7 +89,7 @@ def load_and_step(world, origins, folder, expert_ranks):
 
         if world.rank == 0:
             shutil.copytree(saved, checkpoint.folder_of(run, 3))
-        loop.train(config, world, quiet=True)
+        job.train(config, world, quiet=True)
         assert losses(run) == pytest.approx(losses(origin)[3:], rel=1e-5)
         ours, theirs = stored(run, 4), stored(origin, 4)
         for name in theirs:

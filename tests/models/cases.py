@@ -9,9 +9,10 @@ from hypothesis import assume
 
 from pmoe import noise
 from pmoe.engine.config.recipe import load_recipe
-from pmoe.engine.training.loop import train
-from pmoe.models.config import MoEConfig
-from pmoe.models.step import Step
+from pmoe.engine.training.job import train
+from pmoe.models import config as keys
+from pmoe.models.layer import moe_layers
+from pmoe.models.step import Step, share_clock
 from tests.models.reference import Reference
 
 LOSSES = ("importance", "load", "switch", "kl", "z", "capacity")
@@ -52,6 +53,16 @@ def step_for(images, number=100.0, progress=0.25, seed=0):
     )
 
 
+def run(model, x, step=None):
+    """Its output at a given step of training, and the routing of each of its layers."""
+    share_clock(model).step = step
+    return model(x), [layer.routing for layer in moe_layers(model).values()]
+
+
+def moe_config(**values):
+    return keys.ROUTERS.configure(values)
+
+
 def random_config(rng: random.Random, fixed, scene, experts, **more):
     """Any mix of the options that the router takes."""
     router = fixed["router"]
@@ -79,7 +90,7 @@ def random_config(rng: random.Random, fixed, scene, experts, **more):
         # The threshold has no derivative at a tie, so only the value is compared.
         losses["load"] = 1e-12
     drawn = {key: rng.choice(values) for key, values in options.items()}
-    return MoEConfig(experts=experts, losses=losses, **drawn, **fixed, **more)
+    return moe_config(experts=experts, losses=losses, **drawn, **fixed, **more)
 
 
 def lattice(*shape):
@@ -91,6 +102,8 @@ def lattice(*shape):
 def stage(layer, scene, x):
     """Gives every weight a value that matters, and bends the router and `x` to the scene."""
     for name, value in layer.state_dict().items():
+        if name == "steps":
+            continue
         value.copy_(lattice(*value.shape))
         if name.endswith("running_var"):
             value.abs_().add_(0.1)
@@ -128,18 +141,21 @@ def assert_equals_reference(layer, x, step, form):
     reference, x64 = Reference(layer, step), x.double().requires_grad_()
     expected = form(reference, x64)
     assume(not reference.close_call)
-    y, stats = layer(x.requires_grad_(), step)
+    y, (stats,) = run(layer, x.requires_grad_(), step)
     assert_close(y, expected, "output")
     assert stats.losses.keys() == reference.losses.keys()
     for name, value in reference.losses.items():
         assert_close(stats.losses[name], value, name)
     for name, value in layer.named_buffers():
-        assert_close(value, reference.buffers[name], name)
+        expected_buffer = reference.buffers[name]
+        if name == "router.counts_E" and step:
+            expected_buffer = expected_buffer + torch.tensor(reference.asked)
+        assert_close(value, expected_buffer, name)
     if stats.tokens_per_expert_E is not None:
         assert stats.tokens_per_expert_E.tolist() == reference.asked
 
     direction = torch.randn(y.shape)
-    ((y * direction).sum() + stats.loss).backward()
+    ((y * direction).sum() + stats.aux_loss).backward()
     losses = [getattr(layer.config.losses, name) * value for name, value in reference.losses.items()]
     ((expected * direction).sum() + sum(losses)).backward()
     theirs = {"input": x64, **reference.weights}

@@ -3,11 +3,13 @@
 import itertools
 import math
 from fractions import Fraction
+from types import SimpleNamespace
 
 import torch
 from torch.nn import functional as F
 
 from pmoe import noise
+from pmoe.models.config import ROUTERS
 
 
 def softmax(values):
@@ -27,7 +29,10 @@ class Reference:
     """One call of a layer. `step` is None in evaluation, and `weights` collect the gradients."""
 
     def __init__(self, layer, step):
-        self.layer, self.config, self.step = layer, layer.config, step
+        self.layer, self.step = layer, step
+        # With the keys of the other routers, at their defaults.
+        defaults = {name: field.default for name, field in ROUTERS.shipped_fields.items()}
+        self.config = SimpleNamespace(**defaults | dict(layer.config))
         self.weights = {name: p.detach().double().requires_grad_() for name, p in layer.named_parameters()}
         self.buffers = {name: value.double() for name, value in layer.named_buffers()}
         self.experts = self.config.experts

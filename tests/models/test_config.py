@@ -2,7 +2,8 @@
 
 import pytest
 
-from pmoe.engine.config.recipe import keys_of, load_recipe, make_config
+from pmoe.engine.config.keys import keys_of
+from pmoe.engine.config.recipe import load_recipe, make_config
 from pmoe.errors import UserError
 from pmoe.models.config import ROUTERS
 from tests.models.cases import config_of
@@ -33,7 +34,7 @@ def test_an_idle_key_is_refused(line, message):
         config_of(line)
 
 
-@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize("router", ROUTERS.shipped)
 @pytest.mark.parametrize("recipe", ["tiny-vit", "collage-joint", "cifar10-resnet18-sparse"])
 def test_the_router_alone_switches_a_recipe(recipe, router):
     config = load_recipe(recipe, [f"moe.router={router}"])
@@ -43,6 +44,6 @@ def test_the_router_alone_switches_a_recipe(recipe, router):
 
 def test_an_override_drops_only_what_it_leaves_idle():
     moe = load_recipe("collage-joint", ["moe.router=top_k"]).moe
-    assert (moe.gate, moe.capacity) == (None, 6)
+    assert (hasattr(moe, "gate"), moe.capacity) == (False, 6)
     moe = load_recipe("collage-joint", ["moe.capacity_factor=1"]).moe
     assert (moe.gate, moe.capacity, moe.capacity_factor) == ("selected", None, 1)

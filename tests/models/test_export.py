@@ -153,7 +153,11 @@ def test_a_version_1_export_still_opens():
         ('"version": 1', '"version": 2', "format version 2; upgrade pmoe"),
         ('"sha256": "', '"sha256": "0', "does not match its checksum"),
         ('"experts": 4', '"experts": 2', "does not fit config.json"),
-        ('"router": "top_k"', '"router": "os:system"', "moe.router=os:system is unknown"),
+        (
+            '"router": "top_k"',
+            '"router": "os:system"',
+            "moe.router=os:system, and opening it would import and run that code",
+        ),
         ('"pmoe-export"', '"other"', "neither a pmoe export nor a run"),
         ('"format"', "", "cannot read"),
     ],

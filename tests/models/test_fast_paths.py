@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from pmoe.models.context import Group
 from pmoe.models.experts.base import Experts
 from pmoe.models.experts.mlp import MlpExperts
 from pmoe.models.norm import BatchNorm
@@ -67,7 +66,7 @@ def test_batch_norm_equals_torchs():
     torch.manual_seed(0)
     x = (torch.randn(6, 5, 4, 4, dtype=torch.float64) * 2 + 3).requires_grad_()
     results = []
-    for norm in (BatchNorm(5, Group()).double(), nn.BatchNorm2d(5, 1e-3).double()):
+    for norm in (BatchNorm(5).double(), nn.BatchNorm2d(5, 1e-3).double()):
         results.append(
             (*with_gradients(norm(x), [x, *norm.parameters()]), norm.running_mean, norm.running_var)
         )

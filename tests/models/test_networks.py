@@ -6,14 +6,15 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pmoe.models.config import ROUTERS
+from pmoe.models.layer import moe_layers
 from pmoe.models.networks.build import Shape, build
-from tests.models.cases import config_of, step_for
+from tests.models.cases import config_of, run, step_for
 
 SMALL = Shape(3, 16, 16, 2)
 VIT = "tiny-vit model.patch=4 moe.router_std=0.5"
 WRN = "tiny-wrn moe.router_std=0.1"
 NETWORKS = {
-    **{f"vit, {router}": f"{VIT} moe.router={router} moe.input_norm=true" for router in ROUTERS},
+    **{f"vit, {router}": f"{VIT} moe.router={router} moe.input_norm=true" for router in ROUTERS.shipped},
     "vit, expert choice in groups": f"{VIT} moe.group=2 moe.renormalise=true model.pool=token",
     "vit, top-k in groups": f"{VIT} moe.router=top_k moe.group=2 moe.priority=true moe.shared=true",
     "vit, top-k with its own capacity": f"{VIT} moe.router=top_k moe.group=2 moe.eval_capacity_factor=0.5",
@@ -35,9 +36,9 @@ def images(count):
 
 
 def loss_of(network, x, step):
-    logits, stats = network.run(x, step)
+    logits, stats = run(network, x, step)
     loss = F.cross_entropy(logits.float(), torch.arange(len(x), device=x.device) % 2)
-    return loss + sum(layer.loss for layer in stats), stats
+    return loss + sum(layer.aux_loss for layer in stats), stats
 
 
 def count_of(line, shape):
@@ -91,7 +92,7 @@ def test_the_three_resnet_heads_are_matched_in_size(head, count):
     ],
 )
 def test_the_chosen_blocks_have_experts(keys, blocks):
-    assert list(network_of(f"{VIT} model.depth=6 {keys}").moe_layers()) == [f"blocks.{n}.mlp" for n in blocks]
+    assert list(moe_layers(network_of(f"{VIT} model.depth=6 {keys}"))) == [f"blocks.{n}.mlp" for n in blocks]
 
 
 def test_wrn_pmoe_is_the_papers_network():
@@ -108,12 +109,12 @@ def test_wrn_pmoe_is_the_papers_network():
         inner = normed(block.norm2, conv(block.conv1, normed(block.norm1, y), stride))
         y = conv(block.conv2, inner) + conv(block.shortcut, y, stride)
     last = network.blocks[2]
-    y, _ = last.moe(conv(last.conv1, normed(last.norm1, y), 2))
+    y = last.moe(conv(last.conv1, normed(last.norm1, y), 2))
     torch.testing.assert_close(network(x), network.head(normed(network.norm, y).mean((2, 3))))
 
 
 def test_the_wrn_routes_as_the_paper_does_by_default():
-    (layer,) = network_of("cifar10-wrn-pmoe model.width=2", Shape(3, 32, 32, 10)).moe_layers().values()
+    (layer,) = moe_layers(network_of("cifar10-wrn-pmoe model.width=2", Shape(3, 32, 32, 10))).values()
     assert layer.config.gate == "patches"
     assert layer.router.capacity(64) == 16
     assert layer.router.weight.std().item() == pytest.approx(1e-4, rel=0.15)
@@ -157,21 +158,21 @@ def test_in_evaluation_an_image_does_not_depend_on_its_batch_mates(case):
 @pytest.mark.parametrize("case", NETWORKS)
 def test_under_bf16_routers_stay_fp32(case):
     network, step = network_of(NETWORKS[case]), step_for(4)
-    layer, inputs = next(iter(network.moe_layers().values())), []
+    layer, inputs = next(iter(moe_layers(network).values())), []
     layer.register_forward_pre_hook(lambda _, args: inputs.append(args))
     with torch.autocast("cpu", torch.bfloat16):
         loss, (stats, *_) = loss_of(network, images(4), step)
     loss.backward()
-    _, exact = layer(inputs[0][0].float(), step)
-    assert stats.probability_BNE.dtype == stats.loss.dtype == torch.float32
+    _, (exact,) = run(layer, inputs[0][0].float(), step)
+    assert stats.probability_BNE.dtype == stats.aux_loss.dtype == torch.float32
     torch.testing.assert_close(tuple(stats.plan), tuple(exact.plan), rtol=0, atol=0)
     assert layer.router.weight.grad.isfinite().all() and layer.router.weight.grad.any()
 
 
-@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize("router", ROUTERS.shipped)
 def test_a_network_cast_to_bf16_still_routes_in_fp32(router):
     network = network_of(NETWORKS[f"vit, {router}"]).bfloat16().eval()
-    logits, (stats,) = network.run(images(2).bfloat16(), None)
+    logits, (stats,) = run(network, images(2).bfloat16(), None)
     assert (logits.dtype, stats.probability_BNE.dtype) == (torch.bfloat16, torch.float32)
 
 

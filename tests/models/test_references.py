@@ -7,8 +7,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pmoe.models.context import SINGLE_PROCESS
-from pmoe.models.experts.mlp import MlpExperts
 from pmoe.models.layer import MoE
 from pmoe.models.networks.wrn import PatchMoE
 from tests.models.cases import (
@@ -42,8 +40,8 @@ def test_the_mlp_layer_equals_plain_loops(router, scene, seed):
     experts, patches = rng.choice([1, 2, 3, 4, 5]), rng.choice([1, 2, 5, 6][router == "soft" :])
     config = random_config(rng, ROUTERS[router], scene, experts, shared=rng.random() < 0.3)
     # The gate goes on the narrower side of the second matrix.
-    layer = MoE(config, MlpExperts(experts, 4, rng.choice([2, 6]), 3), patches)
-    images = config.group * rng.choice([1, 1, 2])
+    layer = MoE(4, rng.choice([2, 6]), config=config, out_dim=3, patches=patches)
+    images = config.images_per_group * rng.choice([1, 1, 2])
     x = stage(layer, scene, lattice(images, patches, 4))
     assert_equals_reference(layer, x, random_step(rng, images), Reference.mlp_layer)
 
@@ -58,7 +56,7 @@ def test_the_sparse_conv_layer_equals_the_masked_form(router, scene, seed):
     experts, side, kernel = rng.choice([1, 2, 4]), rng.choice([1, 2, 3]), rng.choice([1, 3, 5])
     size = (side * rng.choice([1, 2, 3]), side * rng.choice([2, 3]))
     config = random_config(rng, ROUTERS[router], scene, experts, patch=side, kernel=kernel)
-    layer = PatchMoE(config, 4, size, SINGLE_PROCESS)
-    images = config.group * rng.choice([1, 1, 2])
+    layer = PatchMoE(config, 4, size)
+    images = config.images_per_group * rng.choice([1, 1, 2])
     z = stage(layer, scene, lattice(images, 4, *size))
     assert_equals_reference(layer, z, random_step(rng, images), Reference.masked_conv_layer)

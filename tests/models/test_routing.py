@@ -6,23 +6,21 @@ import pytest
 import torch
 
 from pmoe.errors import UserError
-from pmoe.models.config import MoEConfig
-from pmoe.models.experts.mlp import MlpExperts
 from pmoe.models.layer import MoE
 from pmoe.models.monitor import gates, summarise
-from tests.models.cases import step_for
+from tests.models.cases import run, step_for
 
 
 def layer_of(patches, experts=4, **keys):
     """A patch is its own logits."""
-    layer = MoE(MoEConfig(experts=experts, **keys), MlpExperts(experts, experts, 2), patches)
+    layer = MoE(experts, 2, experts, patches=patches, **keys)
     layer.router.weight.data = torch.eye(experts)
     return layer
 
 
 def routed(logits, step=None, **keys):
     layer = layer_of(*logits.shape[1:], **keys)
-    return layer(logits, step or step_for(len(logits)))[1]
+    return run(layer, logits, step or step_for(len(logits)))[1][0]
 
 
 def takers(stats):
@@ -69,15 +67,15 @@ def test_balanced_routing_has_the_losses_floor():
 def test_each_router_has_its_usual_losses(keys, weights):
     stats = routed(torch.arange(24.0).view(1, 6, 4).sin(), **keys)
     assert stats.losses.keys() == weights.keys()
-    assert stats.loss.item() == pytest.approx(sum(float(stats.losses[n]) * w for n, w in weights.items()))
+    assert stats.aux_loss.item() == pytest.approx(sum(float(stats.losses[n]) * w for n, w in weights.items()))
 
 
 @pytest.mark.parametrize("form", ["vmoe", "shazeer"])
 def test_a_router_that_is_sure_has_finite_losses_and_gradients(form):
     losses = dict.fromkeys(("importance", "load", "switch", "kl", "z", "capacity"), 1)
     layer = layer_of(3, router="top_k", form=form, losses=losses, renormalise=True, capacity=1)
-    y, stats = layer(torch.tensor([500.0, 0, -500, -900]).expand(1, 3, 4), step_for(1))
-    (y.sum() + stats.loss).backward()
+    y, (stats,) = run(layer, torch.tensor([500.0, 0, -500, -900]).expand(1, 3, 4), step_for(1))
+    (y.sum() + stats.aux_loss).backward()
     assert all(p.grad.isfinite().all() for p in layer.parameters())
 
 
@@ -101,10 +99,12 @@ def test_the_warm_up_ignores_the_router_and_then_releases_it(keys):
 def test_the_bias_steps_against_the_counts_of_all_micro_batches():
     layer = layer_of(4, router="top_k", k=1, noise=0, bias_rate=0.5)
     micro_batches = [torch.eye(4)[rows][None] for rows in ([0, 0, 0, 1], [0, 1, 2, 0])]
-    layer.router.after_step([layer(x, step_for(1))[1] for x in micro_batches])
+    for x in micro_batches:
+        run(layer, x, step_for(1))
+    layer.finish_step()
     assert layer.state_dict()["router.bias"].tolist() == [-0.5, 0, 0.5, 0.5]
     # It moves the choice, and not the gate.
-    gate = gates(layer.eval()(micro_batches[0])[1])[0, 0]
+    gate = gates(run(layer.eval(), micro_batches[0])[1][0])[0, 0]
     assert gate.tolist() == pytest.approx([0, 0, 1 / (math.e + 3), 0])
 
 
@@ -113,8 +113,8 @@ def test_the_bias_alone_evens_out_a_skewed_router():
     x = torch.randn(8, 64, 4, generator=torch.Generator().manual_seed(0)) + torch.tensor([2.0, 0, 0, -1])
     uses = []
     for seed in range(100):
-        _, stats = layer(x, step_for(8, seed=seed))
-        layer.router.after_step([stats])
+        _, (stats,) = run(layer, x, step_for(8, seed=seed))
+        layer.finish_step()
         uses.append(summarise(stats)["use"])
     assert uses[0][0] > 0.7
     assert uses[-1].tolist() == pytest.approx([0.25] * 4, abs=0.06)

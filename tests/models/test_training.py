@@ -69,8 +69,10 @@ def test_the_moving_average_is_evaluated_and_training_goes_on_from_the_live_weig
 
 
 def test_every_router_learns_and_is_monitored_on_tiny_vit(tmp_path):
-    said = run_ranks(1, train_all, *[f"tiny-vit moe.router={r} run.dir={tmp_path / r}" for r in ROUTERS])[0]
-    for router, text in zip(ROUTERS, said, strict=True):
+    said = run_ranks(
+        1, train_all, *[f"tiny-vit moe.router={r} run.dir={tmp_path / r}" for r in ROUTERS.shipped]
+    )[0]
+    for router, text in zip(ROUTERS.shipped, said, strict=True):
         first, *_, last = metrics.read(tmp_path / router)
         layer = {tag.removeprefix("moe/blocks.1.mlp/"): value for tag, value in last.items()}
         assert last["train/loss"] < first["train/loss"]

@@ -266,7 +266,7 @@ def test_a_run_keeps_the_settings_that_it_took_from_its_source(tmp_path):
     run_ranks(2, train_all, f"{line} run.dir={tmp_path}/run train.stop_at=1")
     shutil.rmtree(tmp_path / "source")
     run_ranks(1, train_all, f"{line} run.dir={tmp_path}/run")
-    model = checkpoint.find(tmp_path / "run").config.model
+    model = checkpoint.find(tmp_path / "run").config().model
     assert (model.activation, model.class_token, model.norm_after_pool) == ("quick_gelu", True, True)
 
 

@@ -3,7 +3,7 @@ import multiprocessing.forkserver
 import pytest
 
 from pmoe.engine.config.recipe import load_recipe
-from pmoe.engine.training.loop import train
+from pmoe.engine.training.job import train
 from tests.ranks import run_ranks
 
 RECIPES = {

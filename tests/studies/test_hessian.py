@@ -7,9 +7,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pmoe.engine.checkpoints.stored import open_run
 from pmoe.engine.config.recipe import load_recipe
+from pmoe.engine.training.classification import Classification
 from pmoe.models.networks.build import Shape, build
 from pmoe.studies.hessian import Curvature, analyse
-from pmoe.studies.trained import Trained
+from pmoe.studies.trained import Inputs, Trained
 
 VIT = "tiny-vit model.depth=1 model.dim=2 model.heads=1 model.patch=4 model.norm_eps=0.5"
 MOE = f"{VIT} moe.blocks=[0] moe.experts=3 moe.hidden=2 moe.router_std=1"
@@ -40,7 +41,8 @@ def tiny(name):
         parameter.requires_grad_(key.endswith(free))
     images, labels = torch.randn(7, 1, 8, 8, generator=torch.Generator().manual_seed(0)), torch.arange(7) % 2
     # Unequal batches, so that a mean of their means would be wrong.
-    return Curvature(network, list(zip(images.split(5), labels.split(5), strict=True))), images, labels
+    batches = [Inputs(x, y, seeds_B=y) for x, y in zip(images.split(5), labels.split(5), strict=True)]
+    return Curvature(network, Classification(), batches), images, labels
 
 
 def explicit_hessian(network, images, labels):

@@ -26,7 +26,7 @@ def collage(runs):
 
 def test_hit_rates_equal_a_count_by_hand(collage):
     run, train, test = collage
-    images, labels, boxes = test.sample
+    images, labels, boxes, _ = test.sample
     scores = F.unfold(images / 255, 28, stride=28).mT @ run.network.moe.router.weight.T
     keys = boxes[:, 0] // 28 * 4 + boxes[:, 1] // 28
     ahead = (scores > scores[torch.arange(200), keys][:, None]).sum(1)
@@ -42,7 +42,9 @@ def test_hit_rates_equal_a_count_by_hand(collage):
 
 
 def test_a_key_cell_covers_the_patches_that_it_meets():
-    sample = Subset(torch.zeros(1, 1, 32, 32), torch.zeros(1), torch.tensor([[0, 16, 16, 32]]))
+    sample = Subset(
+        torch.zeros(1, 1, 32, 32), torch.zeros(1), torch.tensor([[0, 16, 16, 32]]), torch.zeros(1)
+    )
     covered = {
         grid: ObservedRouting(sample, grid, None, None).key_patches().int() for grid in [(2, 4), (3, 3)]
     }

@@ -60,6 +60,14 @@ def test_an_impossible_point_is_refused_before_any_is_run():
         plan(load_recipe("tiny-vit"), [1, 3], None, None, 4)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [("tiny-vit", "661f22484793"), ("cifar10-vit-top-k", "d0fb974c891e"), ("demo", "c1b705a85fdb")],
+)
+def test_points_keep_the_names_that_version_1_gave_them(tmp_path, recipe, name):
+    assert plan(load_recipe(recipe), [1, 2], None, None, 2)[-1].file(tmp_path).name == f"2-ranks-{name}.json"
+
+
 def test_backward_time_goes_to_the_phase_of_its_forward():
     class SlowBackward(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
@@ -74,7 +82,7 @@ def test_backward_time_goes_to_the_phase_of_its_forward():
 
 
 def test_the_projection_adds_computing_and_each_kind_of_traffic_on_its_own_link():
-    costs = Costs(flops=10**12, exchange_bytes=7 * 10**8, dense_bytes=10**8, expert_bytes=10**7)
+    costs = Costs(flops=10**12, all_to_all_bytes=7 * 10**8, dense_bytes=10**8, expert_bytes=10**7)
     row = project(costs, 10, ranks=16, expert_ranks=8, cluster=Cluster(100, 4, node_gbit=800, link_gbit=80))
     # Four of the seven peers are on another node, at 10 GB/s.
     expected = {"compute_ms": 10, "all_to_all_ms": 40, "gradient_reduction_ms": 18.75 + 1, "step_ms": 69.75}

@@ -14,6 +14,7 @@ from pmoe import folders
 from pmoe.engine.checkpoints import checkpoint
 from pmoe.engine.monitoring import metrics
 from pmoe.errors import UserError
+from pmoe.models.layer import moe_layers
 from pmoe.studies.sweep.inference import working_bytes
 from pmoe.studies.sweep.runner import SWEEP, sweep
 from pmoe.studies.sweep.study import STUDIES, load_study
@@ -109,7 +110,7 @@ def test_a_signal_saves_the_runs_under_way(tmp_path):
     assert process.returncode == 128 + signal.SIGTERM, errors
     assert "run the same command" in errors
     assert "Traceback" not in errors
-    assert all(checkpoint.find(folder).manifest.step >= 100 for folder in folders)
+    assert all(checkpoint.find(folder).metadata.step >= 100 for folder in folders)
 
 
 @pytest.fixture(scope="module")
@@ -158,13 +159,14 @@ def test_every_shipped_study_runs_at_a_toy_size(name, shards, tmp_path):
         # The paper's, and the routers' LayerNorm.
         assert counts == [11_436_618, 11_440_784 + 1024, 11_444_880 + 1024]
     if "all-patches" in (models := {row["model"]: tmp_path / row["run"] for row in rows}):
-        (layer,) = checkpoint.find(models["all-patches"]).network().moe_layers().values()
+        (layer,) = moe_layers(checkpoint.find(models["all-patches"]).network()).values()
         assert layer.config.capacity == layer.router.patches
 
 
 def test_working_memory_is_the_peak_and_not_the_sum():
     with torch.no_grad():
-        assert working_bytes(nn.Sequential(nn.Tanh(), nn.Tanh(), nn.Tanh()), torch.zeros(1000)) == 2 * 4000
+        x = torch.zeros(1000)
+        assert working_bytes(lambda: nn.Sequential(nn.Tanh(), nn.Tanh(), nn.Tanh())(x), x) == 2 * 4000
 
 
 def test_other_data_at_the_same_path_is_not_averaged_in(tmp_path):

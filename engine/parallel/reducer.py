@@ -1,0 +1,130 @@
+"""Averaging the gradients at the end of each backward pass, for a loop that is not pmoe's."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import Variable
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from pmoe.engine.parallel.gradients import reduce_gradients, split_parameters
+from pmoe.engine.parallel.groups import torch_group
+from pmoe.engine.parallel.state_dict import watch_optimizers_of
+from pmoe.errors import UserError
+from pmoe.models.context import ParallelContext
+from pmoe.models.layer import moe_layers
+
+ATTRIBUTE = "_pmoe_reducer"
+
+
+_REDUCERS: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
+
+
+@torch.compiler.assume_constant_result
+def _attach(number: int) -> bool:
+    """The compiler calls this as it traces, and leaves it out of the graph."""
+    _REDUCERS[number].attach()
+    return True
+
+
+class Reducer:
+    """Averaging a gradient twice changes nothing, so gradients may be accumulated over many passes."""
+
+    def __init__(self, model: nn.Module, context: ParallelContext) -> None:
+        self.model, self.context = model, context
+        self.enabled, self.queued_in, self.passes = True, -1, 0
+        self.__setstate__({})
+        self.attach()
+        # On a layer too, for callers of `forward_features` and the like.
+        for module in (model, *list(moe_layers(model).values())[:1]):
+            module.register_forward_pre_hook(self._before_forward)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"hooked": None, "witness": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.hooked, self.number = WeakTensorKeyDictionary(), next(_NUMBERS)
+        self.witness: tuple[str, nn.Parameter] | None = None
+        _REDUCERS[self.number] = self
+
+    def _before_forward(self, *_: Any) -> None:
+        _attach(self.number)
+
+    def attach(self) -> None:
+        """Hooks the parameters, again if `to_empty`, a copy or a load has replaced them."""
+        if self.witness:
+            name, parameter = self.witness
+            # A wrapper that came later may have changed the name.
+            with suppress(AttributeError):
+                if parameter.requires_grad and self.model.get_parameter(name) is parameter:
+                    return
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and not hasattr(parameter, "placements"):
+                self.witness = name, parameter
+                if parameter not in self.hooked:
+                    self.hooked[parameter] = parameter.register_post_accumulate_grad_hook(self._queue)
+        watch_optimizers_of(self.model)
+
+    def _queue(self, _: Tensor) -> None:
+        if self.enabled and self.queued_in != (backward := torch._C._current_graph_task_id()):
+            self.queued_in = backward
+            Variable._execution_engine.queue_callback(self._reduce)
+
+    def _reduce(self) -> None:
+        world, replicas = self.context.world, self.context.replicas
+        dense, experts = split_parameters(self.model)
+        if world.size == 1 or not dense + experts:
+            return
+        self.passes += 1
+        # In passes 1, 2, 4 and so on, which costs nothing in the long run.
+        if self.passes.bit_count() == 1:
+            self._check_agreement(dense)
+        unused = self._unused_on_all_ranks(dense + experts)
+        reduce_gradients([p for p in dense if id(p) not in unused], world, world.size)
+        reduce_gradients([p for p in experts if id(p) not in unused], replicas, replicas.size)
+
+    def _unused_on_all_ranks(self, parameters: list[nn.Parameter]) -> set[int]:
+        """They keep no gradient, as in one process, where the optimizer would skip them."""
+        used = [parameter.grad is not None for parameter in parameters]
+        counts = self.context.world.sum(
+            torch.tensor(used, dtype=torch.int32).to(parameters[0].device, non_blocking=True)
+        )
+        if all(used):
+            return set()
+        return {id(p) for p, count in zip(parameters, counts.tolist(), strict=True) if not count}
+
+    @torch.no_grad()
+    def _check_agreement(self, dense: list[nn.Parameter]) -> None:
+        if not dense:
+            return
+        norms = torch.stack([torch.linalg.vector_norm(parameter, dtype=torch.float64) for parameter in dense])
+        bounds = torch.stack([norms, -norms])
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, torch_group(self.context.world))
+        if (differing := (bounds.sum(0) > 1e-7 * bounds[0]).nonzero()).numel():
+            name = next(name for name, p in self.model.named_parameters() if p is dense[differing[0]])
+            raise UserError(
+                f"the ranks hold different values of {name}. Clip with pmoe.clip_grad_norm_, "
+                "as torch's sees only "
+                "one rank's experts; and after pmoe.parallelize, "
+                "load or initialise weights alike on all ranks"
+            )
+
+
+@contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """As DDP's: backward passes inside send no gradients, and the first one after it averages them all."""
+    reducer = getattr(model, ATTRIBUTE, None)
+    if reducer is None:
+        raise UserError("pmoe.no_sync needs the model that pmoe.parallelize returned; give that")
+    before, reducer.enabled = reducer.enabled, False
+    try:
+        yield
+    finally:
+        reducer.enabled = before

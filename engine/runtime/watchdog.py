@@ -1,0 +1,166 @@
+"""How a job ends: with one message and one exit status on all ranks, whichever of them met the fault.
+
+The training thread may be stuck in a collective, so a thread of its own on each rank keeps in touch with the
+others. It answers however slow its rank is, so silence means a dead rank or a cut link.
+"""
+
+import os
+import platform
+import re
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from pmoe.address import without_credentials
+from pmoe.engine.runtime import signals
+from pmoe.engine.runtime.rendezvous import Rendezvous, meet
+from pmoe.errors import NotFinite, Stopped, UserError
+
+BEAT_SECONDS = 0.5
+GRACE_SECONDS = 2
+"""After a fault, for the other ranks to meet it too, and for rank 0 to close its log."""
+
+
+class Ending(NamedTuple):
+    code: int
+    text: str = ""
+
+
+def ending_of(error: BaseException) -> Ending:
+    if isinstance(error, Stopped):
+        return Ending(128 + error.number, str(error))
+    if isinstance(error, KeyboardInterrupt):
+        return Ending(128 + signal.SIGINT, "interrupted")
+    if isinstance(error, SystemExit):
+        return Ending(1, error.code) if isinstance(error.code, str) else Ending(error.code or 0)
+    if isinstance(error, NotFinite):
+        return Ending(1, f"{error}; lower optim.lr, or set optim.clip")
+    if isinstance(error, UserError | OSError):
+        return Ending(1, str(error))
+    text = str(error)
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
+        remedy = "raise train.accumulate, parallel.zero or parallel.expert_ranks, or use more ranks"
+        return Ending(1, f"{text.partition('. GPU')[0] or 'out of memory'}; {remedy}")
+    if re.search("gloo.*Timed out|wait timeout after", text):
+        return Ending(1, "a rank is alive, but kept the others waiting; find it, or raise parallel.patience")
+    return Ending(1, "".join(traceback.format_exception(error)).rstrip())
+
+
+def say(text: str) -> None:
+    if text:
+        sys.stderr.write(f"pmoe: {without_credentials(text)}\n")
+
+
+def leave(code: int) -> NoReturn:
+    """At once, since other threads may be waiting for ranks that are gone."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)
+
+
+class Watchdog(threading.Thread):
+    def __init__(self, rendezvous: Rendezvous, seconds: float) -> None:
+        import torch.distributed as dist
+
+        super().__init__(name="pmoe-watch", daemon=True)
+        self.rendezvous, self.seconds = rendezvous, seconds
+        store = dist.PrefixStore("watch", rendezvous.store)
+        timeout = timedelta(seconds=seconds)
+        self.group: Any = dist.ProcessGroupGloo(store, rendezvous.rank, rendezvous.size, timeout)
+        self.ending, self.ended = Ending(0), threading.Event()
+
+    def finish(self, ending: Ending) -> None:
+        """Returns only when all ranks have ended well."""
+        self.ending = ending
+        self.ended.set()
+        self.join()
+        # This waits for gloo's threads, which abort the process if they are still at work as Python ends.
+        del self.group
+
+    def run(self) -> None:
+        try:
+            running, failed = 1, 0
+            while running and not failed:
+                running, failed = self._beat(min(BEAT_SECONDS, self.seconds / 4))
+            if failed:
+                self._fail()
+        except RuntimeError:
+            self._lost()
+
+    def _largest(self, values: Sequence[int]) -> list[int]:
+        import torch
+        import torch.distributed as dist
+
+        tensor = torch.tensor(values)
+        self.group.allreduce(tensor, dist.ReduceOp.MAX).wait()
+        return tensor.tolist()
+
+    def _beat(self, seconds: float) -> list[int]:
+        """Whether any rank still runs; and the lowest rank that failed, counted from the end, or 0."""
+        ended = self.ended.wait(seconds)
+        failed = bool(self.ending.code) * (self.rendezvous.size - self.rendezvous.rank)
+        *state, number = self._largest([not ended, failed, signals.received()])
+        signals.hear_of(number)
+        return state
+
+    def _fail(self) -> NoReturn:
+        rank, code, text = self.rendezvous.rank, 0, b""
+        if rank == self.rendezvous.size - self._beat(min(GRACE_SECONDS, self.seconds / 4))[1]:
+            where = f"rank {rank} on {platform.node()}: " if rank and self.ending.text else ""
+            code, text = self.ending.code, (where + self.ending.text).encode(errors="backslashreplace")
+        # Not by the store, which may have died with the launcher. The other ranks give zeros.
+        code, length = self._largest([code % 256, len(text)])
+        text = bytes(self._largest(list(text.ljust(length + 1, b"\0"))))
+        if rank == 0:
+            say(text[:length].decode())
+        # A launcher kills all ranks when one exits, so none does before the message is out.
+        with suppress(RuntimeError):
+            self._beat(0)
+        leave(code)
+
+    def _lost(self) -> NoReturn:
+        # The ranks can no longer agree on who speaks, so the first on each node does.
+        try:
+            (Path(tempfile.gettempdir()) / f"pmoe-lost-{self.rendezvous.name}").touch(exist_ok=False)
+        except FileExistsError:
+            leave(1)
+        except OSError:
+            pass
+        say(
+            f"rank {self.rendezvous.rank} on {platform.node()} lost another rank, "
+            "which died or was silent for "
+            f"parallel.timeout={self.seconds:g} s; run the same command to go on from the last checkpoint"
+        )
+        leave(1)
+
+
+class Job:
+    """How far this process has come."""
+
+    guarded = False
+    tried_to_meet = False
+    watchdog: Watchdog | None = None
+
+
+def meet_and_watch(seconds: float) -> Rendezvous:
+    """Meets the other ranks and, inside `guarded`, keeps in touch with them."""
+    Job.tried_to_meet = True
+    rendezvous = meet(seconds)
+    if Job.guarded and rendezvous.size > 1:
+        try:
+            Job.watchdog = Watchdog(rendezvous, seconds)
+        except RuntimeError as error:
+            raise UserError(
+                f"rank {rendezvous.rank} cannot connect to the other ranks ({str(error).splitlines()[0]}); "
+                "set GLOO_SOCKET_IFNAME to an interface on which all nodes reach each other"
+            ) from error
+        Job.watchdog.start()
+    return rendezvous

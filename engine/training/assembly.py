@@ -1,0 +1,92 @@
+"""A run's network on this rank: built or given, sharded, and filled from a checkpoint or `train.init`."""
+
+import copy
+import dataclasses
+import math
+import sys
+from typing import NamedTuple
+
+from torch import nn
+
+from pmoe import noise
+from pmoe.data.info import DataInfo
+from pmoe.engine.checkpoints.checkpoint import Checkpoint, shape_of
+from pmoe.engine.checkpoints.tensor_shards import shards_of, under
+from pmoe.engine.checkpoints.warm_start import InitialWeights, open_source, warm_start, with_source_keys
+from pmoe.engine.config.layout import expert_ranks
+from pmoe.engine.config.sections import Config, ParallelConfig
+from pmoe.engine.parallel.groups import make_context
+from pmoe.engine.parallel.parallelize import copy_from_rank_0
+from pmoe.engine.runtime.world import World
+from pmoe.engine.training.memory import refuse_too_large
+from pmoe.errors import UserError
+from pmoe.models.context import ParallelContext
+from pmoe.models.layer import moe_layers
+from pmoe.models.networks.build import create, place
+from pmoe.models.step import Clocked
+
+
+def context_for(network: nn.Module, parallel: ParallelConfig, world: World) -> ParallelContext:
+    """All ranks must call it together."""
+    experts = math.gcd(*(layer.experts.count for layer in moe_layers(network).values()))
+    context = make_context(expert_ranks(experts, parallel.expert_ranks, world.size, world.node_ranks))
+    synced = parallel.batch_norm == "global"
+    return dataclasses.replace(context, sync_batch_norm=synced, average_expert_gradients=False)
+
+
+def new_network(config: Config, info: DataInfo, world: World) -> tuple[nn.Module, ParallelContext]:
+    network = create(config.model, config.moe, shape_of(info), config.run.seed)
+    context = context_for(network, config.parallel, world)
+    return place(network, context), context
+
+
+def _copy_of(model: nn.Module, config: Config, world: World) -> tuple[nn.Module, ParallelContext]:
+    """The caller's own is left whole and unhooked, whatever becomes of the run."""
+    network = copy.deepcopy(model).float()
+    # Checkpoints and DeepSpeed take flat views, which channels-last weights do not have.
+    for tensor in (*network.parameters(), *network.buffers()):
+        tensor.data, tensor.grad = tensor.data.contiguous(), None
+    for number, module in enumerate(m for m in network.modules() if isinstance(m, Clocked)):
+        module.salt = noise.fold(config.run.seed, number) >> 1
+    copy_from_rank_0(network)
+    context = context_for(network, config.parallel, world)
+    return place(network, context), context
+
+
+def _initial_weights(config: Config, info: DataInfo, world: World) -> InitialWeights:
+    opened: list[InitialWeights] = []
+    world.control.each(lambda: opened.append(open_source(config, info, world.rank, world.size)))
+    seen = world.control.gather((opened[0].notes, opened[0].architecture, opened[0].mean))
+    if any(each != seen[0] for each in seen):
+        raise UserError(f"ranks saw different versions of train.init={config.train.init}; give a checkpoint")
+    return opened[0]
+
+
+class Assembled(NamedTuple):
+    network: nn.Module
+    context: ParallelContext
+    config: Config
+    """With the keys that it took from `train.init`."""
+    info: DataInfo
+    """With the normalisation that the saved or pretrained weights expect."""
+
+
+def assemble(
+    config: Config, info: DataInfo, world: World, saved: Checkpoint | None, model: nn.Module | None
+) -> Assembled:
+    source = _initial_weights(config, info, world) if config.train.init and not saved else None
+    if source:
+        config = with_source_keys(config, source)
+    if model is None:
+        refuse_too_large(config, info, world)
+        network, context = new_network(config, info, world)
+    else:
+        network, context = _copy_of(model, config, world)
+    if saved:
+        saved.fill(under("model", shards_of(network, network.state_dict())))
+        info = saved.metadata.data
+    elif source:
+        info, note = warm_start(network, config, info, source)
+        if world.rank == 0:
+            print(note, file=sys.stderr)
+    return Assembled(network.to(world.device).train(), context, config, info)

@@ -1,0 +1,42 @@
+"""What DeepSpeed runs: a task's loss and the routers', at the run's precision."""
+
+import torch
+from torch import Tensor, nn
+
+from pmoe.engine.config.sections import TrainConfig
+from pmoe.engine.parallel.collectives import COMPILE_OPTIONS
+from pmoe.engine.training.task import Loss
+from pmoe.models.layer import moe_layers, summed_aux_loss
+
+
+class Objective(nn.Module):
+    """The mean loss over this rank's images; the gradients are then averaged over ranks."""
+
+    def __init__(self, network: nn.Module, train: TrainConfig, device: torch.device) -> None:
+        super().__init__()
+        self.network, self.layers = network, list(moe_layers(network).values())
+        self.device_type, self.bf16 = device.type, train.precision == "bf16"
+        self.mean_loss = self._mean_loss
+        static = all(layer.config.static_shapes for layer in self.layers)
+        if device.type == "cuda" and static if train.compile is None else train.compile:
+            # A sweep's runs share this code, and would use up its recompilations and then run eagerly.
+            torch.compiler.reset()
+            self.mean_loss = torch.compile(
+                self._mean_loss, dynamic=False if static else None, options=COMPILE_OPTIONS
+            )
+
+    def _mean_loss(self, loss: Loss, images: Tensor, targets: Tensor, seeds_B: Tensor) -> Tensor:
+        with torch.autocast(self.device_type, torch.bfloat16, enabled=self.bf16):
+            loss_B = loss(self.network, images, targets, seeds_B)
+        return loss_B.float().mean() + summed_aux_loss(self.layers)
+
+    def forward(self, loss: Loss, images: Tensor, targets: Tensor, seeds_B: Tensor) -> Tensor:
+        # A layer that this pass skips must add nothing of the one before.
+        for layer in self.layers:
+            layer.routing = None
+        return _with_gradient_spoilt_unless_finite(self.mean_loss(loss, images, targets, seeds_B))
+
+
+def _with_gradient_spoilt_unless_finite(loss: Tensor) -> Tensor:
+    """Then one check of the gradient's norm covers the loss too. Infinity times 0 is NaN."""
+    return loss * (loss.detach() * 0 + 1)
