@@ -1,1 +1,1 @@
-"""ParallelContext, the exchange, DeepSpeed, the training loop, checkpoints and metrics."""
+"""Sharding for any loop, and the trainer that is built on it."""

@@ -28,7 +28,7 @@ def add_stored_options(parser: argparse.ArgumentParser, exports_too: bool = Fals
         "folder",
         metavar="model" if exports_too else "run",
         type=local_path,
-        help="an export, " * exports_too + "a run folder, or one checkpoint's",
+        help=("an export, " if exports_too else "") + "a run folder, or one checkpoint's",
     )
     parser.add_argument("--best", action="store_true", help="a run's best checkpoint on validation")
     parser.add_argument(

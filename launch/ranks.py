@@ -89,7 +89,7 @@ def start_ranks(count: int, argv: Sequence[str], module: str = "pmoe") -> int:
     if killed := [(rank, -code) for rank, code in enumerate(codes) if code and code < 0]:
         index, cause = killed[0]
         if not signalled:
-            hint = "; it may have run out of memory" * (cause == signal.SIGKILL)
+            hint = "; it may have run out of memory" if cause == signal.SIGKILL else ""
             print(f"pmoe: rank {index} was ended by {signal.Signals(cause).name}{hint}", file=sys.stderr)
         return 128 + cause
     return max(code or 0 for code in codes)

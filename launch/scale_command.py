@@ -100,7 +100,7 @@ def _local_ranks(config: "Config") -> int:
 
 def _write_job(out: Path, ranks: int, node_ranks: int, config: "Config", argv: Sequence[str]) -> Path:
     each = min(ranks, node_ranks)
-    gpus = f"#SBATCH --gpus-per-node={each}\n" * (config.parallel.device != "cpu")
+    gpus = f"#SBATCH --gpus-per-node={each}\n" if config.parallel.device != "cpu" else ""
     path = out / f"{ranks}-ranks.sbatch"
     folders.write(
         path,

@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from pmoe.data.loading.torch_dataset import from_torch
 from pmoe.engine.checkpoints.export import open_network
@@ -68,6 +71,11 @@ def train(
         )
         changes[LOGGERS.key] = [*listed.loggers, *more]
     config = make_config(keys, named | changes)
+    if config.log.peak_tflops and (isinstance(model, nn.Module) or isinstance(task, Task)):
+        raise UserError(
+            "log.peak_tflops builds the network and its task again to count FLOPs; give their classes, "
+            "or drop it"
+        )
     objects = [each for each in loggers if not isinstance(each, str | type)]
     if not all(isinstance(each, Logger) for each in objects):
         raise UserError("loggers must be names, or subclasses of pmoe.Logger; give one of those")
@@ -83,7 +91,8 @@ def train(
         task if isinstance(task, Task) else None,
         objects,
     )
-    with signals.listening():
+    # Each step seeds torch's generator, on which the caller's next model or split must not depend.
+    with signals.listening(), torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
         result = job.train(config, world, quiet, amend, given)
     if given.model is not None:
         open_network(Path(config.run.dir).expanduser(), into=given.model)
@@ -104,13 +113,18 @@ def _names(model: Any, dataset: Any, task: Any) -> Keys:
     elif model is not None:
         keys[NETWORKS.key] = _path("model", model)
     if isinstance(task, Task):
-        settings = {name: value for name, value in vars(task).items() if isinstance(value, str | int | float)}
-        keys[TASKS.key] = object_name(task, repr(settings))
+        keys[TASKS.key] = object_name(task, repr(tree_map(_setting, vars(task))))
     elif task is not None:
         keys[TASKS.key] = _path("task", task)
     if dataset is not None:
         keys["data.shards"] = object_name(dataset)
     return keys
+
+
+def _setting(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.tolist()
+    return value if isinstance(value, str | int | float | None) else type(value).__name__
 
 
 def _path(argument: str, factory: Any) -> str:

@@ -85,6 +85,12 @@ class StepCounter(ParallelModule, SelfInitialising):
     @torch.no_grad()
     def finish_step(self) -> None:
         self.awaits_step, self.batches = False, 0
+        mesh = getattr(self.router.weight, "device_mesh", None)
+        if mesh is not None and mesh.size() > self.context.world.size and self.router.learns_in_steps:
+            raise UserError(
+                "under fully_shard alone each rank's router would balance only its own images; "
+                "call pmoe.parallelize(model, mesh) first"
+            )
         self.steps += 1
         self.router.after_step()
 

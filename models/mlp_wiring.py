@@ -83,6 +83,8 @@ def recognise(mlp: nn.Module) -> Wiring | None:
         module.register_forward_hook(lambda own, *_: called.append(own))
     for width in dict.fromkeys(linear.weight.shape[1] for linear in linears):
         x = torch.randn(2, 2, 2, width, dtype=torch.float64, generator=generator, device="cpu")
+        # Some activations differ only far out, as ReLU and ReLU6 do.
+        x[1] *= 30
         called.clear()
         try:
             y = probe(x.movedim(-1, 1)).movedim(1, -1) if isinstance(linears[0], nn.Conv2d) else probe(x)
@@ -93,7 +95,7 @@ def recognise(mlp: nn.Module) -> Wiring | None:
             with suppress(RuntimeError, TypeError):
                 w1, b1, w2, b2 = wiring.weights(linears).values()
                 activation = Gated(wiring.activation) if wiring.gated else wiring.activation
-                if torch.allclose(activation(x @ w1 + b1) @ w2 + b2, y, rtol=0, atol=1e-7):
+                if torch.allclose(activation(x @ w1 + b1) @ w2 + b2, y, rtol=1e-9, atol=1e-7):
                     return _with_dropout(wiring, called)
     return None
 

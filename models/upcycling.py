@@ -54,17 +54,21 @@ def upcycle(
         raise UserError("experts that are copies have their MLP's hidden size; remove moe.hidden")
     # All are checked before any is replaced.
     found = [_locate(model, name) for name in _matches(model, patterns)]
+    # An MLP that stands in several places becomes one layer.
+    layers: dict[nn.Module, MoE] = {}
     for names, mlp, wiring in found if config.experts else []:
         for name in names[1:]:
             model.set_submodule(name, nn.Identity())
-        model.set_submodule(names[0], _experts_of(mlp, wiring, config, options))
+        if (first := linears_of(mlp)[0]) not in layers:
+            layers[first] = _experts_of(mlp, wiring, config, options)
+        model.set_submodule(names[0], layers[first])
     allow_checkpointing_under_compile()
     return model
 
 
 def _matches(model: nn.Module, patterns: str | Sequence[str]) -> list[str]:
     """The outermost modules that match."""
-    names, chosen = [name for name, _ in model.named_modules() if name], set()
+    names, chosen = [name for name, _ in model.named_modules(remove_duplicate=False) if name], set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not (matching := {name for name in names if fnmatchcase(name, pattern)}):
             likely = [name for name in names if len(linears_of(model.get_submodule(name))) in (2, 3)]
@@ -122,7 +126,12 @@ def _experts_of(mlp: nn.Module, wiring: Wiring, config: MoEConfig, options: dict
         {name: value.clone(memory_format=torch.contiguous_format) for name, value in copies.items()},
         assign=True,
     )
-    layer.to(like.device, like.dtype).train(mlp.training).experts.requires_grad_(like.requires_grad)
+    layer.to(like.device, like.dtype).train(mlp.training)
+    for name, parameter in layer.experts.named_parameters():
+        source = linears[wiring.first[0] if name.endswith("1") else wiring.second]
+        parameter.requires_grad_(
+            (source.weight if name.startswith("w") or source.bias is None else source.bias).requires_grad
+        )
     if layer.shared is not None:
         # It starts by adding nothing.
         nn.init.zeros_(layer.shared.fc2.weight)

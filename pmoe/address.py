@@ -68,6 +68,18 @@ class Address(str):
         )
 
 
+def scrubbed(value: Any) -> Any:
+    """Keys as they are stored: a user's own may hold URLs too."""
+    if isinstance(value, dict):
+        return {key: scrubbed(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [scrubbed(each) for each in value]
+    if not isinstance(value, str):
+        return value
+    # A slice is a plain string, which holds nothing more.
+    return Address(value)[:] if Address(value).has_credentials else value[:]
+
+
 def without_credentials(text: str) -> str:
     """For text that quotes what a user typed, or that another library wrote."""
     text = re.sub(rf"{SCHEME}(?:(?!,\s*['\"]?{SCHEME})\S)+", lambda url: Address(url[0]), text)

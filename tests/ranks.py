@@ -11,18 +11,7 @@ from unittest.mock import patch
 from pmoe.engine.config.sections import ParallelConfig
 from tests.jobs import FORKS, free_port
 
-# An optimizer imports torch._dynamo when it is made, which takes seconds.
-FORKS.set_forkserver_preload(
-    [
-        "pmoe.engine.training.job",
-        "pmoe.data.shards.prepare",
-        "pmoe.studies.report.page",
-        "torch._dynamo",
-        "timm",
-        "pytest",
-        "hypothesis",
-    ]
-)
+FORKS.set_forkserver_preload(["tests.warm"])
 
 
 def _rank(env, pipe, function, args):

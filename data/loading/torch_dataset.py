@@ -2,15 +2,12 @@
 
 import hashlib
 import itertools
-import random
 import signal
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, cast
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
 from pmoe import noise
@@ -19,84 +16,16 @@ from pmoe.data.holdout import TEST_SHARE
 from pmoe.data.info import DataInfo
 from pmoe.data.loading.dataset import Batch, Dataset
 from pmoe.data.loading.selection import subset_of
-from pmoe.data.shuffle import shuffled
-from pmoe.data.splits import Samples, Split
+from pmoe.data.loading.torch_split import TorchSplit, generators_kept
+from pmoe.data.shuffle import random_bits, shuffled
+from pmoe.data.splits import Split
 from pmoe.errors import UserError
 
 SPLITS = ("train", "validation", "test")
 PROBES = 256
 """Samples from which the mean and std of pixels are taken."""
-
-
-def _image(value: Any) -> np.ndarray:
-    """`[C, H, W]`, as uint8 or float32."""
-    if isinstance(value, Image.Image):
-        if value.mode in ("I", "F") or value.mode.startswith("I;"):
-            raise ValueError(f"its image has the mode {value.mode}, which has no fixed range")
-        return np.atleast_3d(np.asarray(value.convert("L" if value.mode in ("1", "L") else "RGB"))).transpose(
-            2, 0, 1
-        )
-    image = torch.as_tensor(value).detach()
-    image = image[None] if image.ndim == 2 else image
-    if image.ndim != 3 or not (image.is_floating_point() or image.dtype == torch.uint8):
-        raise ValueError(f"its image is {image.dtype} of the shape {list(image.shape)}")
-    if image.shape[2] <= 4 < image.shape[0] and image.shape[1] > 4:
-        image = image.permute(2, 0, 1)
-    return (image.float() if image.is_floating_point() else image).numpy()
-
-
-def _target(value: Any) -> np.ndarray:
-    target = torch.as_tensor(value).detach()
-    return (target.float() if target.is_floating_point() else target.long()).numpy()
-
-
-class TorchSplit(Split):
-    def __init__(self, source: Any, ids: np.ndarray) -> None:
-        self.source, self.ids, self.sizes, self.seed = source, ids, [len(ids)], 0
-        self.like = self.sample(0)
-
-    def sample(self, place: int) -> tuple[np.ndarray, np.ndarray]:
-        """Its random transforms follow from `seed` and its index, so no layout changes them."""
-        index = int(self.ids[place])
-        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            seed(noise.fold(self.seed, index))
-        item = self.source[index]
-        try:
-            if not isinstance(item, tuple | list) or len(item) != 2:
-                raise ValueError(f"it is a {type(item).__name__}")
-            return _image(item[0]), _target(item[1])
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise UserError(
-                f"cannot use dataset[{index}]: {error}; give (image, target), with a PIL image or a uint8 or "
-                "float tensor [C, H, W], and a number or a tensor"
-            ) from None
-
-    def read(self, ids: np.ndarray) -> Samples:
-        fields = [np.empty((len(ids), *like.shape), like.dtype) for like in self.like]
-        for row, place in enumerate(ids):
-            for column, value in zip(fields, self.sample(place), strict=True):
-                if (value.shape, value.dtype) != (column.shape[1:], column.dtype):
-                    raise UserError(
-                        f"dataset[{self.ids[place]}] has {value.dtype} {list(value.shape)} where others have "
-                        f"{column.dtype} {list(column.shape[1:])}; make them alike in its transform"
-                    )
-                column[row] = value
-        return Samples(fields[0], fields[1])
-
-    def labels(self) -> np.ndarray:
-        return np.stack([self.sample(place)[1] for place in range(len(self))])
-
-
-@contextmanager
-def _generators_kept() -> Iterator[None]:
-    """The caller's own draws must not depend on ours."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+GLIMPSE = 16
+"""Samples of each split by which a resume knows the data."""
 
 
 def _ignore_signals(_: int) -> None:
@@ -111,7 +40,7 @@ class _Reader(torch.utils.data.Dataset):
 
     def __getitem__(self, request: tuple[int, np.ndarray]) -> Batch:
         self.split.seed, ids = request
-        with _generators_kept():
+        with generators_kept():
             return self.dataset.read(self.split, ids, self.keep_size)
 
 
@@ -171,15 +100,39 @@ def _splits(sources: Mapping[str, Any], config: DataConfig, seed: int) -> dict[s
     return splits
 
 
-def _classes(source: Any, splits: Mapping[str, TorchSplit]) -> list[str]:
-    """Its attribute `classes`; or else as many as its labels need, for which every sample is read."""
+def _named_classes(source: Any) -> list[str] | None:
     while not hasattr(source, "classes") and isinstance(source, torch.utils.data.Subset):
         source = source.dataset
-    if hasattr(source, "classes"):
-        return list(map(str, source.classes))
+    return list(map(str, source.classes)) if hasattr(source, "classes") else None
+
+
+def _classes(splits: Mapping[str, TorchSplit]) -> list[str]:
+    """The attribute `classes`; or else as many as the labels need, for which every sample is read."""
+    if (classes := _named_classes(splits["train"].source)) is not None:
+        for name, split in splits.items():
+            # A list that stops early still gives each label its meaning.
+            if (theirs := _named_classes(split.source)) and theirs != classes[: len(theirs)]:
+                raise UserError(
+                    f"the {name} dataset numbers its classes otherwise than the train dataset, "
+                    "so a label would "
+                    "mean another class; give both the same classes, in the same order"
+                )
+        return classes
     if (like := splits["train"].like[1]).ndim or like.dtype != np.int64:
         return []
     return list(map(str, range(1 + max(split.labels().max() for split in splits.values()))))
+
+
+def _glimpse(split: TorchSplit) -> list[str]:
+    """A weighted sum of some images, and one of their targets, which nearly any change to them moves."""
+    sums = []
+    for values, again in zip(split.probe(GLIMPSE)[:2], split.probe(GLIMPSE)[:2], strict=True):
+        # A transform with a generator of its own never gives the same twice.
+        if values is not None and np.array_equal(values, cast(np.ndarray, again)):
+            weights = random_bits(values.size, 0) / 2**64 - 0.5
+            # Rounded, since another machine's transforms may differ in the last bits.
+            sums.append(f"{values.ravel() @ weights:.3g}")
+    return sums
 
 
 def from_torch(given: Any, config: DataConfig, seed: int) -> TorchDataset:
@@ -200,15 +153,11 @@ def from_torch(given: Any, config: DataConfig, seed: int) -> TorchDataset:
             )
     if config.task != "classes":
         raise UserError(f"data.task={config.task} needs shards; with a dataset, set data.task=classes")
-    with _generators_kept():
+    with generators_kept():
         splits = _splits(sources, config, seed)
-        classes = _classes(sources["train"], splits)
-        probes = {
-            name: split.read(
-                np.unique(np.linspace(0, len(split) - 1, PROBES if name == "train" else 8, dtype=int))
-            )
-            for name, split in splits.items()
-        }
+        classes = _classes(splits)
+        probes = {name: split.probe(PROBES if name == "train" else GLIMPSE) for name, split in splits.items()}
+        glimpses = [(name, len(splits[name]), _glimpse(splits[name])) for name in sorted(splits)]
     images = probes["train"].images
     if unlike := [
         n
@@ -233,14 +182,5 @@ def from_torch(given: Any, config: DataConfig, seed: int) -> TorchDataset:
     info = DataInfo(
         channels=channels, height=height, width=width, classes=classes, mean=mean.tolist(), std=std.tolist()
     )
-    # Rounded, since another machine's transforms may differ in the last bits.
-    glimpse = [
-        (
-            name,
-            len(splits[name]),
-            *(np.round(np.abs(values).mean(dtype=float), 2).item() for values in (own.images, own.labels)),
-        )
-        for name, own in probes.items()
-    ]
-    fingerprint = hashlib.sha256(repr((classes, images.shape[1:], sorted(glimpse))).encode()).hexdigest()[:16]
+    fingerprint = hashlib.sha256(repr((classes, images.shape[1:], glimpses)).encode()).hexdigest()[:16]
     return TorchDataset(config, seed, info, dict(splits), fingerprint)

@@ -15,12 +15,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from pmoe import folders
+from pmoe.address import scrubbed
 from pmoe.data.info import DataInfo
 from pmoe.engine.checkpoints.checkpoint import sha256, shape_of
 from pmoe.engine.checkpoints.stored import verified
 from pmoe.engine.config.keys import flatten
 from pmoe.engine.config.recipe import stored_config
 from pmoe.errors import UserError
+from pmoe.models.layer import moe_layers
 from pmoe.models.networks.build import build
 from pmoe.section import explain
 
@@ -94,6 +96,14 @@ def open_network(
 
     With `into`, that module gets the weights, and no code is imported.
     """
+    network, description = _open(path, best, trust_code, into)
+    # A loop that trains it further then does not warm its routers up again.
+    for layer in moe_layers(network).values():
+        layer.steps.fill_(description.step)
+    return network, description
+
+
+def _open(path: Path, best: bool, trust_code: bool, into: nn.Module | None) -> tuple[nn.Module, Description]:
     if not is_export(path):
         if (path / CONFIG).exists() or path.is_file():
             raise UserError(f"{path} is neither a pmoe export nor a run; give the folder of one")
@@ -103,7 +113,7 @@ def open_network(
             return load_weights(into, saved.weights(), path), Description(model={}, moe={}, **fields)
         config = stored_config(path, saved.metadata.config, trust_code)
         return saved.network(config), Description(
-            **config.model_dump(mode="json", include={"model", "moe"}), **fields
+            **scrubbed(config.model_dump(mode="json", include={"model", "moe"})), **fields
         )
     if best:
         raise UserError(f"{path} is an export, which holds one set of weights; ask a run for its best")

@@ -127,10 +127,11 @@ def check_resume(saved: Checkpoint, config: Config, dataset: Dataset, amend: boo
     """Refuses to go on from a checkpoint with anything that would have changed it. Gives the run's past."""
     metadata, began = saved.metadata, resume.earlier_config(saved.path, saved.metadata.config, config)
     same_task = not resume.changes(began, began.model_copy(update={"data": config.data}), resume.FREE)
+    moved = "" if began.data.shards == config.data.shards else f" (it was {began.data.shards})"
     if same_task and dataset.fingerprint != metadata.data_fingerprint:
         raise UserError(
-            f"cannot resume {config.run.dir} with other data at data.shards={config.data.shards} "
-            f"(it was {began.data.shards}); give the data that it began with, or set another run.dir"
+            f"cannot resume {config.run.dir} with other data at data.shards={config.data.shards}{moved}; "
+            f"give the data that it began with, or set another run.dir"
         )
     amended = resume.amendments(began, metadata.step, config, dataset.counts["train"], amend)
     ended = [metadata.step] if metadata.step == metadata.steps else []

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
+from pmoe.address import scrubbed
 from pmoe.data.config import DataConfig
 from pmoe.engine.config.keys import CHOOSERS, Keys, keys_of, section_of
 from pmoe.engine.config.recipe import LENGTHS, make_config, stored_config
@@ -49,7 +50,9 @@ class History(BaseModel):
 def recipe_text(config: Config, history: History) -> str:
     """Every key, under a comment for each amendment."""
     notes = "".join(f"# Amended after step {each.step}: {each}\n" for each in history.amendments)
-    return notes + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return notes + yaml.safe_dump(
+        scrubbed(config.model_dump(mode="json")), sort_keys=False, allow_unicode=True
+    )
 
 
 def settle(config: Config, began: Config) -> Config:
@@ -92,7 +95,7 @@ def is_among(key: str, keys_and_sections: tuple[str, ...]) -> bool:
 
 
 def changes(before: Config, after: Config, free: tuple[str, ...], step: int = 0) -> list[Amendment]:
-    old, new = keys_of(before), keys_of(after)
+    old, new = scrubbed(keys_of(before)), scrubbed(keys_of(after))
     free += _networks_free_keys(after)
     return [
         Amendment(step=step, key=key, before=old.get(key), after=new.get(key))

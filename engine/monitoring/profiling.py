@@ -14,7 +14,8 @@ BACKWARD = "autograd::engine::evaluate_function: "
 
 
 def profiler(device: torch.device) -> profile:
-    return profile(activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda"))
+    kernels = [ProfilerActivity.CUDA] if device.type == "cuda" else []
+    return profile(activities=[ProfilerActivity.CPU, *kernels])
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class Progress(Logger):
                 self.warned.add(layer)
                 self.say(
                     f"warning: at step {step}, {starved} of the {len(use)} experts in {layer} are all but "
-                    "unused; raise moe.losses.importance or, under top_k, set moe.bias_rate"
+                    "unused; raise moe.losses.importance, or set moe.bias_rate if the router has it"
                 )
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ R ranks, E experts, L = E / R on each, G routing groups, S patches a group, C sl
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,8 +12,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.profiler import record_function
 
 from pmoe.engine.parallel.collectives import Transfer
+from pmoe.errors import UserError
 from pmoe.models.context import Dispatcher
-from pmoe.models.experts.base import Experts
+from pmoe.models.experts.base import ONE_RANKS_STATE, Experts
 from pmoe.models.plan import Plan
 
 CHUNKS = 4
@@ -30,6 +31,12 @@ class AllToAllDispatcher(Dispatcher):
 
     def __init__(self, size: int, rank: int, group: str) -> None:
         self.size, self.rank, self.group = size, rank, group
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise UserError(f"a pickle of this model would hold only one rank's experts, {ONE_RANKS_STATE}")
 
     def largest(self, count: Tensor) -> Tensor:
         return Transfer.start(count.expand(self.size, 1), self.group).wait().max()

@@ -59,4 +59,4 @@ def mesh_of(context: ParallelContext, device_type: str) -> DeviceMesh:
 
 def default_device_type() -> str:
     """That of the tensors which the default group sends."""
-    return "cuda" if "nccl" in dist.get_backend() else "cpu"
+    return "cuda" if "nccl" in dist.get_backend_config() else "cpu"

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pmoe.engine.parallel.collectives import COMPILE_OPTIONS
 from pmoe.engine.parallel.groups import context_of_mesh, default_device_type, make_context
+from pmoe.engine.parallel.optimizer_state import REPLACED
 from pmoe.engine.parallel.reducer import ATTRIBUTE, Reducer
 from pmoe.engine.parallel.state_dict import mark_as_sharded
 from pmoe.errors import UserError
@@ -153,6 +154,7 @@ def _fully_shard(experts: Experts, mesh: DeviceMesh, options: dict[str, Any]) ->
     for name, parameter in list(experts.named_parameters()):
         whole = DTensor.from_local(parameter.detach(), group, [Shard(0)], run_check=False)
         experts.register_parameter(name, nn.Parameter(whole, parameter.requires_grad))
+        setattr(parameter, REPLACED, True)
 
     def along(parameter: nn.Parameter) -> Shard:
         """A rank may have fewer experts than replicas, so another dimension is cut where one can be."""
@@ -160,8 +162,14 @@ def _fully_shard(experts: Experts, mesh: DeviceMesh, options: dict[str, Any]) ->
             next((d for d in range(1, parameter.ndim) if parameter.shape[d] % replicas.size() == 0), 0)
         )
 
+    experts.register_forward_hook(_own_copy)
     options = {"shard_placement_fn": along, **options}
     fully_shard(experts, mesh=replicas, **options)
+
+
+def _own_copy(experts: nn.Module, inputs: Any, y: Tensor) -> Tensor:
+    """FSDP2 hooks the output for backward, and a change in place would drop the hook of a view."""
+    return y.clone()
 
 
 def _keep_transfers_in_order() -> None:

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from pmoe.engine.parallel.gradients import reduce_gradients, split_parameters
 from pmoe.engine.parallel.groups import torch_group
-from pmoe.engine.parallel.state_dict import watch_optimizers_of
+from pmoe.engine.parallel.optimizer_state import watch_optimizers_of
 from pmoe.errors import UserError
 from pmoe.models.context import ParallelContext
 from pmoe.models.layer import moe_layers
@@ -63,13 +63,18 @@ class Reducer:
             name, parameter = self.witness
             # A wrapper that came later may have changed the name.
             with suppress(AttributeError):
-                if parameter.requires_grad and self.model.get_parameter(name) is parameter:
+                if self.model.get_parameter(name) is parameter:
                     return
         for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad and not hasattr(parameter, "placements"):
+            if parameter.is_floating_point() and not hasattr(parameter, "placements"):
                 self.witness = name, parameter
                 if parameter not in self.hooked:
-                    self.hooked[parameter] = parameter.register_post_accumulate_grad_hook(self._queue)
+                    # Frozen ones too, for when they are trained later.
+                    trained = parameter.requires_grad
+                    self.hooked[parameter] = parameter.requires_grad_().register_post_accumulate_grad_hook(
+                        self._queue
+                    )
+                    parameter.requires_grad_(trained)
         watch_optimizers_of(self.model)
 
     def _queue(self, _: Tensor) -> None:
@@ -77,6 +82,7 @@ class Reducer:
             self.queued_in = backward
             Variable._execution_engine.queue_callback(self._reduce)
 
+    @torch.no_grad()
     def _reduce(self) -> None:
         world, replicas = self.context.world, self.context.replicas
         dense, experts = split_parameters(self.model)
@@ -86,19 +92,27 @@ class Reducer:
         # In passes 1, 2, 4 and so on, which costs nothing in the long run.
         if self.passes.bit_count() == 1:
             self._check_agreement(dense)
-        unused = self._unused_on_all_ranks(dense + experts)
-        reduce_gradients([p for p in dense if id(p) not in unused], world, world.size)
-        reduce_gradients([p for p in experts if id(p) not in unused], replicas, replicas.size)
+        unused, overflow = self._survey(dense, experts)
+        for parameters, group in ((dense, world), (experts, replicas)):
+            used = [parameter for parameter in parameters if id(parameter) not in unused]
+            reduce_gradients(used, group, group.size)
+            for gradient in (parameter.grad for parameter in used[:1] if parameter.grad is not None):
+                gradient.add_(overflow)
 
-    def _unused_on_all_ranks(self, parameters: list[nn.Parameter]) -> set[int]:
-        """They keep no gradient, as in one process, where the optimizer would skip them."""
+    def _survey(self, dense: list[nn.Parameter], experts: list[nn.Parameter]) -> tuple[set[int], Tensor]:
+        """The parameters that no rank used, which keep no gradient, as in one process.
+
+        Also NaN if any rank's experts overflowed, and else 0, so that a GradScaler skips the step on all
+        ranks.
+        """
+        parameters = dense + experts
         used = [parameter.grad is not None for parameter in parameters]
-        counts = self.context.world.sum(
-            torch.tensor(used, dtype=torch.int32).to(parameters[0].device, non_blocking=True)
-        )
-        if all(used):
-            return set()
-        return {id(p) for p, count in zip(parameters, counts.tolist(), strict=True) if not count}
+        report = torch.tensor([*used, 0], dtype=torch.float32).to(parameters[0].device, non_blocking=True)
+        if self.context.experts.size > 1:
+            report[-1] = 0 * nn.utils.get_total_norm([p.grad for p in experts if p.grad is not None])
+        report = self.context.world.sum(report)
+        counts = used if all(used) else report[:-1].tolist()
+        return {id(p) for p, count in zip(parameters, counts, strict=True) if not count}, report[-1]
 
     @torch.no_grad()
     def _check_agreement(self, dense: list[nn.Parameter]) -> None:
@@ -110,10 +124,9 @@ class Reducer:
         if (differing := (bounds.sum(0) > 1e-7 * bounds[0]).nonzero()).numel():
             name = next(name for name, p in self.model.named_parameters() if p is dense[differing[0]])
             raise UserError(
-                f"the ranks hold different values of {name}. Clip with pmoe.clip_grad_norm_, "
-                "as torch's sees only "
-                "one rank's experts; and after pmoe.parallelize, "
-                "load or initialise weights alike on all ranks"
+                f"the ranks hold different values of {name}. Clip with pmoe.clip_grad_norm_ alone, "
+                "as torch's and an optimizer's own see only one rank's experts; "
+                "and after pmoe.parallelize, load or initialise weights alike on all ranks"
             )
 
 

@@ -94,7 +94,10 @@ class Engine:
         self.moments = create_moments(self.optimizer, optim)
 
     def _mark_experts(self, objective: nn.Module) -> None:
-        marker = objective.marker = _Marker(next(iter(self.sharded.values())).count, self.expert_ranks)
+        marker = _Marker(next(iter(self.sharded.values())).count, self.expert_ranks)
+        # ZeRO refuses a model that has the marker, and no experts to train.
+        if self.experts:
+            objective.marker = marker
         deepspeed_groups._create_expert_and_data_parallel(self.expert_ranks)
         parameter: Any
         for name, parameter in self.network.named_parameters():

@@ -43,9 +43,6 @@ def new_network(config: Config, info: DataInfo, world: World) -> tuple[nn.Module
 def _copy_of(model: nn.Module, config: Config, world: World) -> tuple[nn.Module, ParallelContext]:
     """The caller's own is left whole and unhooked, whatever becomes of the run."""
     network = copy.deepcopy(model).float()
-    # Checkpoints and DeepSpeed take flat views, which channels-last weights do not have.
-    for tensor in (*network.parameters(), *network.buffers()):
-        tensor.data, tensor.grad = tensor.data.contiguous(), None
     for number, module in enumerate(m for m in network.modules() if isinstance(m, Clocked)):
         module.salt = noise.fold(config.run.seed, number) >> 1
     copy_from_rank_0(network)
@@ -89,4 +86,7 @@ def assemble(
         info, note = warm_start(network, config, info, source)
         if world.rank == 0:
             print(note, file=sys.stderr)
-    return Assembled(network.to(world.device).train(), context, config, info)
+    # One that is in training mode keeps the parts that were left in evaluation mode.
+    if not network.training:
+        network.train()
+    return Assembled(network.to(world.device), context, config, info)

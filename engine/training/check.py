@@ -87,7 +87,8 @@ def check(config: Config, world: World, amend: bool = False) -> Iterator[str]:
     error, part = min(errors)
     raise UserError(
         f"on this layout the gradients of the {part} differ from one rank's by {error:.0e} of their norm; "
-        "in your own network, use pmoe.Dropout and pmoe.BatchNorm in place of torch's"
+        "in your own network, use pmoe.Dropout and pmoe.BatchNorm in place of torch's, "
+        "and keep a router's state the same on all ranks"
     )
 
 

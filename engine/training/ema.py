@@ -23,7 +23,12 @@ class MovingAverage:
         live = self.network.state_dict()
         for dtype in {value.dtype for value in live.values()}:
             names = [name for name, value in live.items() if value.dtype == dtype]
-            update([self.state[name] for name in names], [live[name] for name in names], None)
+            averages, values = [self.state[name] for name in names], [live[name] for name in names]
+            if dtype.is_floating_point:
+                update(averages, values, None)
+            else:
+                # Indices and counts have no mean.
+                torch._foreach_copy_(averages, values)
 
     @contextmanager
     def in_place_of_weights(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """The steps of a run, with the evaluations, logs and checkpoints between them."""
 
-import json
 import math
 import time
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from pmoe.address import scrubbed
 from pmoe.data.info import DataInfo
 from pmoe.data.loading.dataset import Batch, Dataset
 from pmoe.engine.checkpoints.checkpoint import Best, Metadata
@@ -113,8 +113,7 @@ class Loop:
         return result or self._evaluate()
 
     def _start_loggers(self, stack: ExitStack) -> None:
-        # By way of JSON, which leaves no credentials in an address.
-        run = RunInfo(self.folder, self.trainer.steps_done, json.loads(json.dumps(keys_of(self.config))))
+        run = RunInfo(self.folder, self.trainer.steps_done, scrubbed(keys_of(self.config)))
 
         def start() -> None:
             for logger in self.loggers:
@@ -172,7 +171,7 @@ class Loop:
         metadata = Metadata(
             step=self.trainer.steps_done,
             steps=self.trainer.schedule.steps,
-            config=keys_of(self.config),
+            config=scrubbed(keys_of(self.config)),
             data=self.dataset.info,
             data_fingerprint=self.dataset.fingerprint,
             best=self.best,

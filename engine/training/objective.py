@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from pmoe.engine.config.sections import TrainConfig
 from pmoe.engine.parallel.collectives import COMPILE_OPTIONS
 from pmoe.engine.training.task import Loss
+from pmoe.errors import UserError
 from pmoe.models.layer import moe_layers, summed_aux_loss
 
 
@@ -28,6 +29,10 @@ class Objective(nn.Module):
     def _mean_loss(self, loss: Loss, images: Tensor, targets: Tensor, seeds_B: Tensor) -> Tensor:
         with torch.autocast(self.device_type, torch.bfloat16, enabled=self.bf16):
             loss_B = loss(self.network, images, targets, seeds_B)
+        if getattr(loss_B, "shape", None) != seeds_B.shape:
+            raise UserError(
+                "a task must give its loss as a tensor of one value an image; take no mean or sum over them"
+            )
         return loss_B.float().mean() + summed_aux_loss(self.layers)
 
     def forward(self, loss: Loss, images: Tensor, targets: Tensor, seeds_B: Tensor) -> Tensor:

@@ -74,6 +74,10 @@ class Trainer:
                 "or with train.router_epochs two"
             )
         self.losses, members = [phase.loss for phase in phases], [set(phase.parameters) for phase in phases]
+        if set().union(*members) - set(self.network.parameters()):
+            raise UserError(
+                "only the model's parameters are trained and saved; move the task's own into the model"
+            )
         phase_of = {}
         for parameter in (p for p in self.network.parameters() if p.requires_grad):
             phase_of[parameter] = own = tuple(
@@ -123,8 +127,9 @@ class Trainer:
             error.steps_done = done
             raise error
         self.steps_done += 1
-        for layer in self.layers.values():
-            layer.finish_step()
+        with torch.no_grad():
+            for layer in self.layers.values():
+                layer.router.after_step()
         self.ema.update(self.steps_done)
         return metrics | {"train/lr": learning_rate, "train/grad_norm": norm} if report else {}
 

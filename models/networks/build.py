@@ -34,6 +34,9 @@ def create(model: ModelConfig, moe: MoEConfig, shape: Shape, seed: int) -> nn.Mo
 def place(network: nn.Module, context: ParallelContext = SINGLE_PROCESS) -> nn.Module:
     """Gives a run's network this rank's experts."""
     set_context(network, context)
+    # Checkpoints and DeepSpeed take flat views, which channels-last weights do not have.
+    for tensor in (*network.parameters(), *network.buffers()):
+        tensor.data, tensor.grad = tensor.data.contiguous(), None
     for layer in moe_layers(network).values():
         layer.leave_steps_to_trainer()
         if next(layer.experts.parameters()).is_meta:

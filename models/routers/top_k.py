@@ -4,7 +4,7 @@ B images, N patches an image, G routing groups, S patches a group, E experts, K 
 """
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,12 @@ class TopK(Router):
         for name in ("noise_weight", "bias", "counts_E"):
             if hasattr(self, name):
                 nn.init.zeros_(getattr(self, name))
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        if self.config.bias_rate:
+            # A load with `assign=True` would leave it on the meta device.
+            self.counts_E = torch.zeros_like(self.bias, dtype=torch.int64)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         bias = getattr(self, "bias", None)
@@ -109,7 +115,9 @@ class TopK(Router):
         tokens_per_expert_GE = expert_GR.new_zeros(groups, self.config.experts)
         tokens_per_expert_GE = tokens_per_expert_GE.scatter_add(1, expert_GR, torch.ones_like(expert_GR))
         if pooled:
-            capacity = int(self.context.dispatcher.largest(tokens_per_expert_GE.max()))
+            capacity = int(self.context.dispatcher.largest(tokens_per_expert_GE.max()).clamp(min=2))
+            # The compiler treats sizes of 0 and 1 apart, so it must know that this is neither.
+            torch._check(capacity >= 2)
 
         slot_C = torch.arange(capacity, device=device)
         place_GEC = (tokens_per_expert_GE.cumsum(1) - tokens_per_expert_GE)[..., None] + slot_C

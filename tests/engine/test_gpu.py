@@ -1,5 +1,7 @@
 """The CUDA and NCCL path, on as many GPUs as there are. Run with `make test-gpu`."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -7,6 +9,8 @@ from pmoe.engine.parallel.groups import make_context
 from pmoe.models.networks.build import Shape, build
 from tests.engine.test_compile import compiled_training
 from tests.engine.test_parity import MAIN, NETWORKS, ROUTERS, assert_plain_steps, config_of, trajectories
+from tests.library import loops
+from tests.library.test_parallelize import three_steps
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +39,18 @@ def test_the_default_bf16_compiled_step_is_one_graph_and_near_fp32(network, rank
     )[0]
     assert (graphs, breaks) == (1, {})
     assert_plain_steps(config_of(NETWORKS[network]), path, tolerance=0.1)
+
+
+def own_loops(world):
+    cases = itertools.product(loops.ROUTERS, (False, True))
+    return {case: three_steps(case[0], world.size, case[1]) for case in cases}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_users_loop_on_gpus_equals_one_on_cpu_with_and_without_fsdp(ranks):
+    need(ranks)
+    for (router, _), weights in run_ranks(ranks, own_loops, device="cuda")[0].items():
+        torch.testing.assert_close(weights, loops.alone(router), rtol=0, atol=1e-3)
 
 
 def passes_with_syncs_forbidden(world):

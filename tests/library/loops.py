@@ -21,10 +21,15 @@ ROUTERS = {
 }
 
 
+def device():
+    return "cuda" if dist.is_initialized() and dist.get_backend() == "nccl" else "cpu"
+
+
 def vit(router="default", seed=0, **options):
     torch.manual_seed(seed)
     small = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_classes": 5}
     model = timm.create_model("vit_tiny_patch16_224", **small, **options)
+    model = model if torch.get_default_device().type == "meta" else model.to(device())
     return pmoe.upcycle(model, "blocks.*.mlp", experts=4, **ROUTERS[router])
 
 
@@ -32,8 +37,8 @@ def spread(model, expert_ranks, fsdp):
     if not fsdp:
         return pmoe.parallelize(model, expert_ranks=expert_ranks)
     ranks = dist.get_world_size()
-    pmoe.parallelize(model, init_device_mesh("cpu", (ranks // expert_ranks, expert_ranks)))
-    everyone = init_device_mesh("cpu", (ranks,))
+    pmoe.parallelize(model, init_device_mesh(device(), (ranks // expert_ranks, expert_ranks)))
+    everyone = init_device_mesh(device(), (ranks,))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=everyone)
     return model
@@ -44,7 +49,7 @@ def batch(step):
     generator = torch.Generator().manual_seed(step)
     whole = torch.randn(8, 3, 16, 16, generator=generator), torch.randint(5, (8,), generator=generator)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    return [value.chunk(ranks)[rank] for value in whole]
+    return [value.chunk(ranks)[rank].to(device()) for value in whole]
 
 
 def backward(model, step):

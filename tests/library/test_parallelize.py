@@ -6,6 +6,7 @@ import io
 import re
 
 import pytest
+from timm.optim import Lookahead
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -130,20 +131,52 @@ def optimizer_first():
 
 
 def unfrozen_later():
-    model = pmoe.parallelize(vit("loss-free").requires_grad_(False)).requires_grad_(True)
+    model = vit("loss-free").requires_grad_(False)
+    model.unused = torch.nn.Parameter(torch.ones(1))
+    pmoe.parallelize(model).requires_grad_(True)
+    del model.unused
     return train(model, sgd(model))
 
 
-def from_meta(fsdp=False):
+def from_meta(assign=False):
     with torch.device("meta"):
         model = vit("loss-free")
-    model = spread(model, 2, fsdp).to_empty(device="cpu")
-    model.load_state_dict(vit("loss-free").state_dict())
+    pmoe.parallelize(model)
+    (model if assign else model.to_empty(device="cpu")).load_state_dict(
+        vit("loss-free").state_dict(), assign=assign
+    )
     # The draws that set the layers' noise apart come after those of the weights, which the meta device skips.
     for module, source in zip(model.modules(), vit("loss-free").modules(), strict=True):
         if hasattr(source, "salt"):
             module.salt = source.salt
     return train(model, sgd(model))
+
+
+def assigned():
+    return from_meta(assign=True)
+
+
+def loaded_with_a_mesh():
+    model = vit("loss-free")
+    whole = copy.deepcopy(model.state_dict())
+    model.blocks[0].mlp.experts.w1.data.zero_()
+    pmoe.parallelize(model, dist.init_device_mesh("cpu", (2,))).load_state_dict(whole)
+    return train(model, sgd(model))
+
+
+def in_a_wrapper():
+    model = pmoe.parallelize(vit("loss-free"))
+    return train(model, Lookahead(sgd(model)))
+
+
+def scale_after_an_overflow():
+    """In one rank's experts alone."""
+    model, scaler = pmoe.parallelize(vit()), torch.amp.GradScaler("cpu", init_scale=8)
+    model.blocks[0].mlp.experts.w1.register_hook(lambda grad: grad / dist.get_rank())
+    scaler.scale(model(batch(0)[0]).sum()).backward()
+    scaler.step(sgd(model))
+    scaler.update()
+    return scaler.get_scale()
 
 
 def each_rank_saves_its_own():
@@ -164,7 +197,18 @@ def reloaded(value, from_rank_0=False):
     return torch.load(io.BytesIO(content[0]), weights_only=False)
 
 
-WAYS = [compiled, checkpointed, copied, optimizer_first, unfrozen_later, from_meta, each_rank_saves_its_own]
+WAYS = [
+    compiled,
+    checkpointed,
+    copied,
+    optimizer_first,
+    unfrozen_later,
+    from_meta,
+    assigned,
+    loaded_with_a_mesh,
+    in_a_wrapper,
+    each_rank_saves_its_own,
+]
 
 
 def accumulated(model):
@@ -231,7 +275,26 @@ def torchs_clipping():
     train(model, sgd(model), range(4), torch_clip)
 
 
+def zero_redundancy():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    train(model := pmoe.parallelize(vit()), ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD))
+
+
+def optimizer_before_the_mesh():
+    optimizer = sgd(model := vit())
+    train(pmoe.parallelize(model, dist.init_device_mesh("cpu", (1, 2))), optimizer)
+
+
+def fsdp_alone():
+    train(model := fully_shard(vit("loss-free"), mesh=dist.init_device_mesh("cpu", (2,))), sgd(model))
+
+
 MISTAKES = {
+    zero_redundancy: "would copy one rank's experts",
+    optimizer_before_the_mesh: "make it after pmoe.parallelize",
+    fsdp_alone: r"call pmoe.parallelize\(model, mesh\) first",
+    lambda: saved_bytes(pmoe.parallelize(vit())): "save pmoe.full_state_dict",
     ddp_around_it: "use pmoe.parallelize.model. alone",
     lambda: backward(DistributedDataParallel(vit("loss-free")), 0): "use pmoe.parallelize.model. alone",
     lambda: pmoe.parallelize(DistributedDataParallel(vit())): "give it the plain model",
@@ -254,6 +317,7 @@ def on_two_ranks(world):
         **{way.__name__: pmoe.full_state_dict(way()) for way in WAYS},
         "accumulated": accumulated(pmoe.parallelize(vit("loss-free"))),
         "meta": [built_on_meta(fsdp) for fsdp in (False, True, "replicas")],
+        "scale": scale_after_an_overflow(),
         "ddp": train(model, sgd(model), clip=torch_clip).module.state_dict(),
         "part": saved_bytes(pmoe.parallelize(vit()).state_dict()),
         "refusals": [refusal(mistake) for mistake in MISTAKES],
@@ -287,6 +351,10 @@ def test_a_model_from_the_meta_device_makes_only_its_own_experts_and_the_same_on
     for weights, _ in two[1]["meta"]:
         assert_same(weights, expected)
     assert [largest for _, largest in two[1]["meta"][:2]] == [whole // 2] * 2
+
+
+def test_an_overflow_in_one_ranks_experts_skips_the_step_on_all(two):
+    assert [rank["scale"] for rank in two] == [4, 4]
 
 
 def test_ddp_alone_replicates_the_experts_and_is_right(two):

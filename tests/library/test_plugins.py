@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -14,7 +15,9 @@ from pmoe.data.augment import normalise
 from pmoe.data.loading.dataset import open_dataset
 from pmoe.engine.checkpoints.checkpoint import find
 from pmoe.engine.monitoring import metrics
+from pmoe.models.config import ROUTERS
 from pmoe.models.networks.build import build
+from pmoe.models.networks.config import NETWORKS
 from tests.jobs import Rank, run_job
 from tests.launch.runs import losses, refused, succeeded, the_message, train, trained
 from tests.models.cases import config_of, train_all
@@ -195,3 +198,10 @@ def test_a_version_1_run_of_a_users_network_resumes_with_the_upgraded_class(tmp_
         name: pytest.approx(value, abs=1e-5)
         for name, value in json.loads((stored / "closing.json").read_text()).items()
     }
+
+
+def test_nothing_in_the_engine_names_a_network_or_a_router():
+    names = re.compile(rf"\b({'|'.join([*NETWORKS.shipped, *ROUTERS.shipped])})\b", re.IGNORECASE)
+    files = list(Path(pmoe.__file__).with_name("engine").resolve().rglob("*.py"))
+    assert len(files) > 40
+    assert [file.name for file in files if names.search(file.read_text())] == []

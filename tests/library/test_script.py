@@ -15,6 +15,7 @@ from pmoe.data.config import DataConfig
 from pmoe.data.digits import embedded_digits
 from pmoe.data.loading.torch_dataset import from_torch
 from pmoe.engine.monitoring import metrics
+from pmoe.launch import script
 from tests.jobs import FORKS
 from tests.launch.runs import losses, refused, trained
 from tests.library.own import Tiny
@@ -54,12 +55,12 @@ def own_objects(world, folder, workers, stop_at):
         Kept(stop_at),
         (*QUICK, f"run.dir={folder}", f"data.workers={workers}", "train.ema=0.5"),
     )
-    handler = signal.getsignal(signal.SIGINT)
+    handler, generator = signal.getsignal(signal.SIGINT), torch.get_rng_state()
     if stop_at:
         with pytest.raises(pmoe.Stopped, match="saved step"):
             pmoe.train("tiny-vit", *keys, model=model, dataset=Digits(), loggers=[logger])
     result = pmoe.train("tiny-vit", *keys, model=model, dataset=Digits(), loggers=[logger])
-    assert signal.getsignal(signal.SIGINT) is handler
+    assert signal.getsignal(signal.SIGINT) is handler and torch.equal(torch.get_rng_state(), generator)
     with pytest.raises(pmoe.UserError, match=r"cannot resume .* model.kind=<python Tiny"):
         pmoe.train("tiny-vit", *keys, model=Tiny(experts=2), dataset=Digits())
     with pytest.raises(pmoe.UserError, match=r"cannot resume .* with other data"):
@@ -137,11 +138,30 @@ def test_held_out_samples_are_apart_and_transforms_differ_by_step_and_leave_our_
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_a_resume_tells_apart_other_images_and_other_settings_of_a_task():
+    x, y = torch.randn(20, 1, 4, 4), torch.arange(20) % 2
+    variants = [(x, y), (x.clone(), y), (-x, y), (x.flip(3), y), (x, 1 - y)]
+    prints = [from_torch(TensorDataset(*each), DataConfig(), 0).fingerprint for each in variants]
+    assert prints[0] == prints[1] and len(set(prints)) == 4
+    tasks = [pmoe.Classification() for _ in range(4)]
+    for task, weights in zip(tasks, ([1, 2], [1, 2], [2, 1], torch.ones(2)), strict=True):
+        task.weights = weights
+    names = [script._names(None, None, task)["task.kind"] for task in tasks]
+    assert names[0] == names[1] and len(set(names)) == 3
+
+
+class Named(list):
+    def __init__(self, classes):
+        super().__init__([(torch.zeros(1, 8, 8), 0)] * 9)
+        self.classes = classes
+
+
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
         (iter([]), "give a map-style one"),
         ({"training": []}, "give train, and any of validation and test"),
+        ({"train": Named("abc"), "test": Named("bc")}, "numbers its classes otherwise"),
         ([], "has 0 train samples"),
         ([{"image": 0, "label": 0}] * 9, r"it is a dict; give \(image, target\)"),
         ([(torch.zeros(1, 8, 8), "cat")] * 9, r"cannot use dataset\["),

@@ -112,11 +112,23 @@ def test_the_function_stays_in_training_too_and_in_the_models_dtype(keys):
     assert model[0].experts.b1 is None
 
 
+def test_an_mlp_in_two_places_stays_one_and_relu6_stays_relu6():
+    mlp, x = timm.layers.Mlp(2, 2, act_layer=nn.ReLU6), 100 * torch.randn(2, 9, 2)
+    expected = mlp(mlp(x))
+    model = pmoe.upcycle(nn.Sequential(mlp, mlp), "*")
+    assert model[0] is model[1] and isinstance(model[1].experts.activation, nn.ReLU6)
+    torch.testing.assert_close(model(x), expected)
+
+
 def test_dropout_and_freezing_carry_over():
     mlp = timm.layers.Mlp(6, 8, drop=(0.1, 0.3)).requires_grad_(False)
+    mlp.fc2.bias.requires_grad_()
     (layer,) = pmoe.upcycle(nn.Sequential(mlp), "0")
     assert (layer.experts.dropout.rate, layer.output_dropout.rate) == (0.1, 0.3)
-    assert [name for name, p in layer.named_parameters() if p.requires_grad] == ["router.weight"]
+    assert [name for name, p in layer.named_parameters() if p.requires_grad] == [
+        "router.weight",
+        "experts.b2",
+    ]
 
 
 @pytest.mark.parametrize(
