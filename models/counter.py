@@ -61,7 +61,9 @@ class StepCounter(ParallelModule, SelfInitialising):
         if self.total_steps is None and self.router.config.follows_progress:
             raise UserError("this router's noise decays over the run; give its length as total_steps=N")
         rows_B = torch.arange(images, device=self.steps.device) + self.context.world.rank * images
-        seeds_B = noise.mix(noise.mix(rows_B + 1) ^ noise.mix(~self.steps & noise.MASK))
+        # Every draw scrambles its seed. Doing that here too would triple the time that Inductor takes to
+        # compile.
+        seeds_B = (rows_B * 0x2545F491 + self.steps * 0x4F1BBCDD) & noise.MASK
         number = self.steps.float()
         return Step(seeds_B, number, (number / (self.total_steps or float("inf"))).clamp(max=1))
 

@@ -1,7 +1,7 @@
 """The mean of the gradients over ranks, and their norm. Each rank's loss is the mean over its own images."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -60,15 +60,22 @@ def _squared_norm(tensors: list[Tensor]) -> Tensor:
     return nn.utils.get_total_norm(tensors, foreach=True).float().square()
 
 
+def sharding_of(model: nn.Module) -> dict[nn.Parameter, Group]:
+    """For each parameter, the ranks that hold its parts, unless FSDP2 does."""
+    sharding = dict.fromkeys(model.parameters(), SINGLE_PROCESS.experts)
+    for module in model.modules():
+        if isinstance(module, Experts):
+            sharding |= dict.fromkeys(module.parameters(), module.context.experts)
+    return sharding
+
+
 @torch.no_grad()
-def gradient_norm(model: nn.Module) -> Tensor:
+def gradient_norm(sharding: Mapping[nn.Parameter, Group]) -> Tensor:
     """Of the whole model, with every expert counted once. It is the same on all ranks."""
-    contexts = {id(p): m.context for m in model.modules() if isinstance(m, Experts) for p in m.parameters()}
-    # By the ranks that hold the other parts.
     whole: list[Tensor] = []
     experts: dict[Group, list[Tensor]] = {}
     fully_sharded: dict[int, list[Tensor]] = {}
-    for parameter in model.parameters():
+    for parameter, group in sharding.items():
         gradient: Any = parameter.grad
         if gradient is None:
             continue
@@ -78,7 +85,7 @@ def gradient_norm(model: nn.Module) -> Tensor:
             ]
             copies = dist.get_world_size() // math.prod(gradient.device_mesh.size(axis) for axis in axes)
             fully_sharded.setdefault(copies, []).append(gradient.to_local())
-        elif (group := contexts.get(id(parameter), SINGLE_PROCESS).experts).size > 1:
+        elif group.size > 1:
             experts.setdefault(group, []).append(gradient)
         else:
             whole.append(gradient)
@@ -93,8 +100,8 @@ def gradient_norm(model: nn.Module) -> Tensor:
 
 
 @torch.no_grad()
-def scale_to_norm(model: nn.Module, max_norm: float, norm: Tensor) -> None:
-    if gradients := [local(p.grad) for p in model.parameters() if p.grad is not None]:
+def scale_to_norm(parameters: Iterable[nn.Parameter], max_norm: float, norm: Tensor) -> None:
+    if gradients := [local(p.grad) for p in parameters if p.grad is not None]:
         torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
 
 
@@ -106,6 +113,6 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """
     if not isinstance(model, nn.Module):
         raise UserError("pmoe.clip_grad_norm_ must know the experts; give it the model, not its parameters")
-    norm = gradient_norm(model)
-    scale_to_norm(model, max_norm, norm)
+    norm = gradient_norm(sharding := sharding_of(model))
+    scale_to_norm(sharding, max_norm, norm)
     return norm

@@ -16,7 +16,13 @@ from torch.profiler import record_function
 
 from pmoe.engine.checkpoints.tensor_shards import TensorShard, shards_of, under
 from pmoe.engine.config.sections import OptimConfig, TrainConfig
-from pmoe.engine.parallel.gradients import gradient_norm, reduce_gradients, scale_to_norm, split_parameters
+from pmoe.engine.parallel.gradients import (
+    gradient_norm,
+    reduce_gradients,
+    scale_to_norm,
+    sharding_of,
+    split_parameters,
+)
 from pmoe.engine.training.objective import Objective
 from pmoe.engine.training.optimizer import ParameterGroup, create_moments, make_optimizer
 from pmoe.errors import UserError
@@ -78,6 +84,7 @@ class Engine:
         self.device = next(iter(self.parameters.values())).device
         self.sharded = dict(expert_state(self.network))
         self.dense, self.experts = split_parameters(self.network)
+        self.sharding = sharding_of(self.network)
         start_deepspeed(self.device)
         if self.sharded:
             self._mark_experts(objective)
@@ -195,10 +202,10 @@ class Engine:
         if self.zero:
             self.engine.step()
             return float(self.engine.get_global_grad_norm())
-        total = gradient_norm(self.network)
+        total = gradient_norm(self.sharding)
         if math.isfinite(norm := float(total)):
             if 0 < self.optim.clip < norm:
-                scale_to_norm(self.network, self.optim.clip, total)
+                scale_to_norm(self.sharding, self.optim.clip, total)
             self.engine.step()
         return norm
 

@@ -118,6 +118,16 @@ def test_the_bias_balances_and_the_noise_moves_on_with_no_further_calls():
     assert not torch.equal(noisy(x), first)
 
 
+def test_no_two_images_or_steps_share_their_noise():
+    layer, draws = pmoe.MoE(2, 1, experts=2, router="top_k", dropless=True), []
+    for _ in range(16):
+        layer(torch.zeros(16, 400, 2))
+        draws.append(gates(layer.routing)[..., 0])
+        pmoe.finish_step(layer)
+    correlations = torch.cat(draws).corrcoef().fill_diagonal_(0)
+    assert correlations.abs().max() < 0.25 and correlations.std().item() == pytest.approx(400**-0.5, rel=0.1)
+
+
 def test_the_warm_up_ends_by_the_optimizers_steps_and_survives_a_reload():
     layer, x = layer_of("mixture", uniform_steps=1), images(2, 5, 6)
     layer(x)

@@ -6,10 +6,10 @@ import io
 import re
 
 import pytest
-from timm.optim import Lookahead
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from timm.optim import Lookahead
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
