@@ -71,10 +71,8 @@ def recognise(mlp: nn.Module) -> Wiring | None:
     linears = linears_of(mlp)
     if len(linears) not in (2, 3) or len([*mlp.parameters()]) != sum(len([*m.parameters()]) for m in linears):
         return None
-    probe, generator = (
-        copy.deepcopy(mlp).to_empty(device="cpu").double().eval(),
-        torch.Generator().manual_seed(0),
-    )
+    probe = copy.deepcopy(mlp).to_empty(device="cpu").double().eval()
+    generator = torch.Generator().manual_seed(0)
     for parameter in probe.parameters():
         parameter.uniform_(-1, 1, generator=generator).mul_(3 * parameter[0].numel() ** -0.5)
     linears = linears_of(probe)

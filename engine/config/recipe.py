@@ -36,10 +36,8 @@ def _idle_under(layer: Keys, inherited: Keys) -> set[str]:
     """The inherited keys that a layer leaves with no effect, as when it names another router."""
     keys, idle = inherited | layer, set[str]()
     for chooser in CHOOSERS:
-        before, name = (
-            section_of(inherited, chooser.section),
-            chooser.named_in(section_of(keys, chooser.section)),
-        )
+        before = section_of(inherited, chooser.section)
+        name = chooser.named_in(section_of(keys, chooser.section))
         if before and name != chooser.named_in(before):
             own = chooser.config_class(name).model_fields
             idle |= {f"{chooser.section}.{key}" for key in before if key not in own and "losses." not in key}
@@ -144,9 +142,8 @@ def make_config(*layers: Keys) -> Config:
         given = tree["moe"].model_dump(exclude_defaults=True)
         if wrong := sorted(key for key, value in given.items() if (key, value) != ("experts", 0)):
             raise UserError(
-                f"moe.{wrong[0]} has no effect on model.kind={kind}, "
-                "which does not take `moe` as it is built; "
-                "remove it, or set it on the layers"
+                f"moe.{wrong[0]} has no effect on model.kind={kind}, which does not take `moe` as it is "
+                "built; remove it, or set it on the layers"
             )
         tree["moe"] = ROUTERS.configure({"experts": 0})
     config = _validated(Config, tree)
@@ -164,7 +161,7 @@ def make_config(*layers: Keys) -> Config:
     return config
 
 
-def refuse_code(path: Path, keys: Keys, trust_code: bool) -> None:
+def _refuse_code(path: Path, keys: Keys, trust_code: bool) -> None:
     """Stored keys may be a stranger's."""
     for chooser in CHOOSERS:
         name = chooser.named_in(section_of(keys, chooser.section))
@@ -177,7 +174,7 @@ def refuse_code(path: Path, keys: Keys, trust_code: bool) -> None:
 
 def stored_config(path: Path, keys: Keys, trust_code: bool) -> Config:
     """That of a stored run, without its loggers, which only a live job needs."""
-    refuse_code(path, keys, trust_code)
+    _refuse_code(path, keys, trust_code)
     unused = {
         f"log.{key}"
         for key in section_of(keys, "log")

@@ -20,8 +20,6 @@ from pmoe.models.context import ParallelContext
 from pmoe.models.layer import moe_layers
 
 ATTRIBUTE = "_pmoe_reducer"
-
-
 _REDUCERS: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
@@ -52,6 +50,7 @@ class Reducer:
         vars(self).update(state)
         self.hooked, self.number = WeakTensorKeyDictionary(), next(_NUMBERS)
         self.witness: tuple[str, nn.Parameter] | None = None
+        """A hooked parameter. While the model still has it, none has been replaced."""
         _REDUCERS[self.number] = self
 
     def _before_forward(self, *_: Any) -> None:
@@ -71,9 +70,8 @@ class Reducer:
                 if parameter not in self.hooked:
                     # Frozen ones too, for when they are trained later.
                     trained = parameter.requires_grad
-                    self.hooked[parameter] = parameter.requires_grad_().register_post_accumulate_grad_hook(
-                        self._queue
-                    )
+                    parameter.requires_grad_().register_post_accumulate_grad_hook(self._queue)
+                    self.hooked[parameter] = True
                     parameter.requires_grad_(trained)
         watch_optimizers_of(self.model)
 

@@ -7,7 +7,7 @@ from pmoe.engine.config.sections import TrainConfig
 from pmoe.engine.parallel.collectives import COMPILE_OPTIONS
 from pmoe.engine.training.task import Loss
 from pmoe.errors import UserError
-from pmoe.models.layer import moe_layers, summed_aux_loss
+from pmoe.models.layer import allow_checkpointing_under_compile, moe_layers, summed_aux_loss
 
 
 class Objective(nn.Module):
@@ -22,6 +22,7 @@ class Objective(nn.Module):
         if device.type == "cuda" and static if train.compile is None else train.compile:
             # A sweep's runs share this code, and would use up its recompilations and then run eagerly.
             torch.compiler.reset()
+            allow_checkpointing_under_compile()
             self.mean_loss = torch.compile(
                 self._mean_loss, dynamic=False if static else None, options=COMPILE_OPTIONS
             )

@@ -13,6 +13,7 @@ from timm.optim import Lookahead
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import pmoe
 from tests.engine.test_sharding import LargestTensor
@@ -119,6 +120,13 @@ def checkpointed():
     return train(model, sgd(model))
 
 
+def reentrant():
+    model = pmoe.parallelize(vit("loss-free"))
+    for block in model.blocks:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=True)
+    return train(model, sgd(model))
+
+
 def copied():
     model = pmoe.parallelize(vit("loss-free"))
     model.eval()(batch(0)[0])
@@ -200,6 +208,7 @@ def reloaded(value, from_rank_0=False):
 WAYS = [
     compiled,
     checkpointed,
+    reentrant,
     copied,
     optimizer_first,
     unfrozen_later,

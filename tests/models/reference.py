@@ -157,6 +157,9 @@ class Reference:
                 yield torch.ones((), dtype=torch.float64)
             else:
                 threshold = sorted(rivals, key=lambda value: -value.item())[k - 1]
+                # Two experts whose weights happen to be equal: the threshold has no derivative there.
+                tied = threshold != 0 and sum(value == threshold for value in rivals) > 1
+                self.close_call |= bool(tied) and self.config.losses.load > 1e-9
                 std = patch["std"][e] if "std" in patch else 1 / self.experts
                 yield phi((patch["clean"][e] - threshold) / std)
 
