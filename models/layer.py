@@ -123,7 +123,8 @@ class MoE(StepCounter):
         step = self._step(images, recomputing) if self.training else None
         with record_function("pmoe.routing"), full_precision(x_BND):
             routing = self.router(x_BND, step)
-            if not recomputing and not torch.compiler.is_exporting():
+            # Not `is_exporting()`, which torch 2.11's compiler takes for true in every graph.
+            if not recomputing and not torch.compiler._is_exporting_flag:
                 self._record(routing)
             plan = routing.plan
             x_GSD = x_BND.reshape(plan.shape[1], -1, width)
@@ -147,7 +148,7 @@ class MoE(StepCounter):
 
     def _record(self, routing: Routing) -> None:
         self.routing = routing.detached()
-        self.loss_lacks_gradient = bool(routing.losses) and not torch.is_grad_enabled()
+        self.loss_lacks_gradient = len(routing.losses) > 0 and not torch.is_grad_enabled()
         if self.training:
             self.router.observe(routing)
 

@@ -28,6 +28,9 @@ class Slots(NamedTuple):
     def shape(self) -> torch.Size:
         return self.index_EGC.shape
 
+    def detached(self) -> "Slots":
+        return Slots(self.index_EGC, self.gate_EGC.detach())
+
     def permutation(self, patches: int) -> Permutation:
         """The slots as rows of `[G * S, D]`."""
         groups = self.shape[1]
@@ -71,6 +74,9 @@ class Blend(NamedTuple):
     @property
     def shape(self) -> torch.Size:
         return self.dispatch_EGCS.shape[:3]
+
+    def detached(self) -> "Blend":
+        return Blend(self.dispatch_EGCS.detach(), self.combine_EGCS.detach())
 
     def seeded(self, seeds_GS: Tensor) -> "Blend":
         experts, _, slots = self.shape

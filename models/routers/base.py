@@ -32,8 +32,8 @@ class Routing(NamedTuple):
 
     def detached(self) -> "Routing":
         """With no gradient but that of `aux_loss`."""
-        plan = type(self.plan)(*[value if value is None else value.detach() for value in self.plan])  # type: ignore[arg-type]
-        return self._replace(plan=plan)
+        # Not by `_replace`, whose result torch 2.11's compiler cannot hand out of a graph.
+        return Routing(self.plan.detached(), *self[1:])
 
 
 class Router(Clocked, ParallelModule, SelfInitialising):
