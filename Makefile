@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-# `link` and `projection` also need root.
-SUITES ?= layer shapes wrn vit heads weak data save
+# `cluster` and `traffic` also need root.
+SUITES ?= layer shapes wrn vit heads data save
 
 .PHONY: install demo test test-gpu lint benchmark
 
@@ -14,7 +14,7 @@ $(INSTALLED): setup.cfg pyproject.toml
 	touch $@
 
 demo: install
-	$(BIN)/pmoe train demo --ranks 2
+	$(BIN)/pmoe train demo parallel.expert_ranks=2 --ranks 2
 	$(BIN)/pmoe report runs/demo
 
 test: install

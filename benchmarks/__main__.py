@@ -5,8 +5,9 @@ from pathlib import Path
 
 from pmoe.engine.config.sections import ParallelConfig
 from pmoe.engine.runtime.world import join
+from pmoe.models.ops.bf16 import multiply_bf16_in_fp32
 
-SUITES = ("layer", "shapes", "link", "wrn", "vit", "heads", "weak", "projection", "data", "save")
+SUITES = ("cluster", "traffic", "layer", "shapes", "wrn", "vit", "heads", "data", "save")
 
 
 def main() -> None:
@@ -14,11 +15,18 @@ def main() -> None:
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows here too")
     parser.add_argument("--threads", type=int, default=1, help="CPU threads a rank, for both sides")
+    parser.add_argument(
+        "--mbit", type=int, nargs="+", help="for cluster: the links' rates; 0 is the loopback"
+    )
     args = parser.parse_args()
+    if args.mbit and args.suite != "cluster":
+        parser.error("--mbit is for the cluster suite")
     # This also applies pmoe's allocator and matmul settings, so the peers get them too.
     world = join(ParallelConfig(threads=args.threads))
-    rows = []
-    for row in importlib.import_module(f"benchmarks.{args.suite}").run(world.device):
+    if args.suite in ("cluster", "traffic"):
+        multiply_bf16_in_fp32()
+    rows, options = [], {"mbits": args.mbit} if args.mbit else {}
+    for row in importlib.import_module(f"benchmarks.{args.suite}").run(world.device, **options):
         rows.append(row)
         if world.rank == 0:
             figures = [

@@ -1,7 +1,6 @@
 """The MoE layer beside `deepspeed.moe.layer.MoE`, forward and backward, with the same number of slots."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 import pmoe
 from benchmarks.timing import Row, interleaved
 from benchmarks.work import Work, default_precision, joined, passes
-from pmoe.engine.parallel.collectives import COMPILE_OPTIONS
 from pmoe.engine.parallel.groups import make_context
 from pmoe.engine.training.adapter import start_deepspeed
 from pmoe.models.context import set_context
@@ -36,6 +34,12 @@ class Case(NamedTuple):
 
 
 CASES = {"coarse": Case(8, 768, 2), "fine": Case(64, 96, 8)}
+GPU_CASES = {"coarse": Case(8, 1536, 2, 128, 196, 384), "fine": Case(64, 192, 8, 128, 196, 384)}
+"""ViT-S at 224 pixels. At the CPU's sizes a GPU would time its launches."""
+
+
+def cases(device: torch.device) -> dict[str, Case]:
+    return GPU_CASES if device.type == "cuda" else CASES
 
 
 def our_layer(case: Case, top_k: bool, compiled: bool = False) -> tuple[nn.Module, Forward]:
@@ -47,23 +51,23 @@ def our_layer(case: Case, top_k: bool, compiled: bool = False) -> tuple[nn.Modul
         keys = {"router": "top_k", "k": case.slots, "capacity_factor": 1, "noise": 0, "losses": losses}
         keys["group"] = min(8, case.images)
     layer = pmoe.MoE(case.width, case.hidden, case.experts, **keys).to(world.device)
-    # Neither side's gradients are reduced or scaled here.
-    set_context(layer, replace(make_context(world.size), average_expert_gradients=False))
+    # Neither side's gradients are reduced here.
+    set_context(layer, make_context(world.size))
 
     def forward(x: Tensor) -> tuple[Tensor, Tensor]:
         return layer(x), pmoe.aux_loss(layer)
 
-    return layer, torch.compile(forward, dynamic=False, options=COMPILE_OPTIONS) if compiled else forward
+    return layer, torch.compile(forward, dynamic=False) if compiled else forward
 
 
-def deepspeed_moe(case: Case) -> DeepSpeedMoE:
+def deepspeed_moe(case: Case, expert_ranks: int) -> DeepSpeedMoE:
     """With its fastest settings: no random token selection, and no sampling of the second expert."""
     start_deepspeed(joined().device)
     return DeepSpeedMoE(
         case.width,
         Mlp(case.width, case.hidden, case.width),
         case.experts,
-        ep_size=joined().size,
+        ep_size=expert_ranks,
         k=case.slots,
         min_capacity=1,
         use_rts=False,
@@ -72,7 +76,7 @@ def deepspeed_moe(case: Case) -> DeepSpeedMoE:
 
 
 def peer_layer(case: Case, compiled: bool = False) -> tuple[nn.Module, Forward]:
-    layer = deepspeed_moe(case).to(joined().device)
+    layer = deepspeed_moe(case, joined().size).to(joined().device)
     layer.set_deepspeed_parallelism()
     run = torch.compile(layer, dynamic=False) if compiled else layer
     return layer, lambda x: run(x)[:2]
@@ -129,7 +133,7 @@ def on_stock_matmul(work: Work) -> Work:
 
 
 def run(device: torch.device) -> Iterator[Row]:
-    for name, case in CASES.items():
+    for name, case in cases(device).items():
         works = contenders(case, device, compiled=True) | {"floor": matmuls(case, device)}
         if device.type == "cpu":
             works["peer_stock"] = on_stock_matmul(works["peer"])

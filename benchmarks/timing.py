@@ -12,33 +12,39 @@ Row = dict[str, Any]
 """A unique `case`, `ours_ms`, `peer_ms` and, where there is one, `floor_ms`; and any other figures."""
 
 
+def _agreed(value: float, device: torch.device) -> float:
+    """The largest value on any rank. It also waits for the device, and for all ranks."""
+    largest = torch.tensor(value, device=device)
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return float(largest)
+
+
+def timed(work: Callable[[], object], device: torch.device) -> float:
+    """The slowest rank's seconds."""
+    _agreed(0.0, device)
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return _agreed(time.perf_counter() - start, device)
+
+
 def interleaved(
     contenders: Mapping[str, Callable[[], object]], device: torch.device, seconds: float = 3, rounds: int = 5
 ) -> dict[str, float]:
     """Each contender's median milliseconds, as `NAME_ms`. They take turns, so that drift hits all alike.
 
-    After two rounds of warm-up it runs at least `rounds` more, and more again to fill `seconds`.
+    After a round of warm-up it runs at least `rounds` more, and more again to fill `seconds`.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
 
-    def agreed(value: float) -> float:
-        """The largest value on any rank. It also waits for the device, and for all ranks."""
-        largest = torch.tensor(value, device=device)
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            dist.all_reduce(largest, dist.ReduceOp.MAX)
-        return float(largest)
-
     def one_round() -> float:
         for name, contender in contenders.items():
-            agreed(0.0)
-            start = time.perf_counter()
-            contender()
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            times[name].append(agreed(time.perf_counter() - start))
+            times[name].append(timed(contender, device))
         return sum(taken[-1] for taken in times.values())
 
     one_round()
-    for _ in range(max(rounds, min(200, int(seconds / one_round())))):
+    for _ in range(max(rounds, min(200, int(seconds / one_round()))) - 1):
         one_round()
-    return {f"{name}_ms": 1000 * statistics.median(taken[2:]) for name, taken in times.items()}
+    return {f"{name}_ms": 1000 * statistics.median(taken[1:]) for name, taken in times.items()}

@@ -1,81 +1,46 @@
 """A whole ViT-MoE training step, beside the same ViT on DeepSpeed's layer under DeepSpeed's engine."""
 
+import math
 from collections.abc import Iterator
+from functools import partial
 
-import deepspeed
 import torch
-from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
-from torch import Tensor, nn
-from torch.nn import functional as F
 
-from benchmarks.layer import CASES, Case, deepspeed_moe
+from benchmarks.layer import CASES, GPU_CASES, Case
+from benchmarks.peers import Tuning, deepspeed_step
 from benchmarks.timing import Row, interleaved
-from benchmarks.work import Work, default_precision, joined, random_images, training_step
-from pmoe.data.info import DataInfo
+from benchmarks.work import TrainingStep, joined, random_images
+from pmoe.data.loading.dataset import Dataset
 from pmoe.engine.checkpoints.checkpoint import shape_of
 from pmoe.engine.config.recipe import load_recipe
 from pmoe.engine.config.sections import Config
 from pmoe.engine.training.flops import flops_per_image
-from pmoe.models.config import MoEConfig
-from pmoe.models.networks.build import build
-
-
-class _PeerMlp(nn.Module):
-    def __init__(self, case: Case) -> None:
-        super().__init__()
-        self.moe = deepspeed_moe(case)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y, self.loss, _ = self.moe(x)
-        return y
-
-
-def peer_step(config: Config, info: DataInfo, case: Case, compiled: bool) -> Work:
-    """It is spared fetching and augmentation: its batch is ready on the device."""
-    device, shape = joined().device, shape_of(info)
-    network = build(config.model, MoEConfig(experts=0), shape, 0)
-    layers = []
-    for block in list(network.get_submodule("blocks").children())[1::2]:
-        block.mlp = layer = _PeerMlp(case)
-        layers.append(layer)
-    groups = split_params_into_different_moe_groups_for_optimizer(
-        {"name": "all", "params": list(network.to(device).parameters())}
-    )
-    optimizer = torch.optim.AdamW(groups, config.optim.lr, fused=True)
-    settings = {"train_batch_size": config.train.batch_size, "gradient_clipping": config.optim.clip}
-    engine = deepspeed.initialize(model=network, optimizer=optimizer, config=settings)[0]
-    if compiled:
-        network.compile()
-    images = torch.randn(case.images, *shape[:3], device=device)
-    labels = torch.randint(shape.classes, (case.images,), device=device)
-
-    def work() -> None:
-        # The engine turns off an autocast that surrounds it.
-        with default_precision(device):
-            logits = network(images)
-        engine.backward(F.cross_entropy(logits.float(), labels) + 0.01 * sum(layer.loss for layer in layers))
-        engine.step()
-
-    return work
 
 
 def recipe(case: Case, *overrides: str) -> Config:
     moe = [f"moe.experts={case.experts}", f"moe.hidden={case.hidden}", f"moe.capacity_factor={case.slots}"]
-    ranks = joined().size
-    sizes = [
-        f"train.batch_size={case.images * ranks}",
-        f"parallel.expert_ranks={ranks}",
-        "train.steps=100000",
-    ]
-    return load_recipe("cifar10-vit-moe", [*moe, *sizes, *overrides])
+    model = [f"model.dim={case.width}", f"model.heads={case.width // 64}", f"model.patch={patch_side(case)}"]
+    sizes = [f"train.batch_size={case.images * joined().size}", "train.steps=100000"]
+    config = load_recipe("cifar10-vit-moe", [*moe, *model, *sizes, *overrides])
+    return config.with_default_precision(joined().device.type)
 
 
-def compare(name: str, case: Case, side: int, *overrides: str) -> Row:
-    config, device = recipe(case, *overrides), joined().device
-    dataset = random_images(config, side)
-    steps = {"ours": training_step(config, dataset), "peer": peer_step(config, dataset.info, case, False)}
+def patch_side(case: Case) -> int:
+    return 16 if case.patches == 196 else 4
+
+
+def images_for(config: Config, case: Case) -> Dataset:
+    return random_images(config, math.isqrt(case.patches) * patch_side(case))
+
+
+def compare(name: str, case: Case) -> Row:
+    config, device, tuning = recipe(case), joined().device, Tuning(joined().size)
+    dataset = images_for(config, case)
+    peer = partial(deepspeed_step, config, shape_of(dataset.info), case)
+    steps = {"ours": TrainingStep(config, dataset), "peer": peer(tuning)}
     if device.type == "cuda":
-        steps["peer_compiled"] = peer_step(config, dataset.info, case, True)
+        steps["ours_cuda_graphs"] = TrainingStep(recipe(case, "train.cuda_graphs=true"), dataset)
+        steps["peer_compiled"] = peer(tuning._replace(compiled=True))
     # The floor is the step's FLOPs at the rate of one large matmul.
     size = 8192 if device.type == "cuda" else 2048
     square = torch.randn(size, size, device=device, dtype=torch.bfloat16 if device.type == "cuda" else None)
@@ -87,11 +52,8 @@ def compare(name: str, case: Case, side: int, *overrides: str) -> Row:
 def run(device: torch.device) -> Iterator[Row]:
     if device.type == "cpu":
         for name, case in CASES.items():
-            yield compare(f"ViT-Ti, {name}", case._replace(images=16), 32)
+            yield compare(f"ViT-Ti, {name}", case._replace(images=16))
         return
-    for name, size, case in (
-        ("ViT-S, coarse", "S", Case(8, 1536, 2, 128, 196, 384)),
-        ("ViT-S, fine", "S", Case(64, 192, 8, 128, 196, 384)),
-        ("ViT-B, coarse", "B", Case(8, 3072, 2, 128, 196, 768)),
-    ):
-        yield compare(name, case, 224, f"model.size={size}", "model.patch=16")
+    for name, case in GPU_CASES.items():
+        yield compare(f"ViT-S, {name}", case)
+    yield compare("ViT-B, coarse", Case(8, 3072, 2, 128, 196, 768))

@@ -58,12 +58,15 @@ def random_images(config: Config, side: int, classes: int = 10) -> Dataset:
         mean=[0.5] * 3,
         std=[0.3] * 3,
     )
-    return Dataset(config.data, 0, info, {"train": InMemory(rows)}, "")
+    return Dataset(config.data, 0, info, {"train": InMemory(rows), "test": InMemory(rows)}, "")
 
 
-def training_step(config: Config, dataset: Dataset) -> Work:
+class TrainingStep:
     """A step of `pmoe train`: fetching, augmentation, both passes, reduction, the checks and the update."""
-    world = joined()
-    trainer = Trainer(with_precision(config, world), dataset, world)
-    batches = dataset.train_batches(config.train.batch_size, trainer.rows, 0)
-    return lambda: trainer.step(next(batches))
+
+    def __init__(self, config: Config, dataset: Dataset) -> None:
+        self.trainer = Trainer(with_precision(config, joined()), dataset, joined())
+        self.batches = dataset.train_batches(config.train.batch_size, self.trainer.rows, 0)
+
+    def __call__(self) -> None:
+        self.trainer.step(next(self.batches))

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from benchmarks.masked import MaskedLayer, masked_wrn
 from benchmarks.timing import Row, interleaved
-from benchmarks.work import Work, default_precision, passes, random_images, training_step
+from benchmarks.work import TrainingStep, Work, default_precision, passes, random_images
 from pmoe.engine.config.recipe import load_recipe
 from pmoe.models.config import ExpertChoiceConfig, MoEConfig
 from pmoe.models.networks.wrn import PatchMoE
@@ -68,7 +68,7 @@ def run(device: torch.device) -> Iterator[Row]:
         )
         batch = _maps(device, images, 3, side, side)
         steps = {
-            "ours": training_step(config, random_images(config, side)),
+            "ours": TrainingStep(config, random_images(config, side)),
             "peer": _masked_step(moe, batch, False),
             "peer_compiled": _masked_step(moe, batch, True),
         }

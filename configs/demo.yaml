@@ -1,4 +1,4 @@
-# pmoe train demo --ranks 2
+# pmoe train demo parallel.expert_ranks=2 --ranks 2
 # A narrow WRN-pMoE on the embedded digits: about 97% in a minute and a half on 2 CPU cores.
 data: {shards: digits, crop: 1}
 model: {kind: wrn, width: 1}

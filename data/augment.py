@@ -44,18 +44,20 @@ def load_image(path: str | Path, info: DataInfo) -> Tensor:
     return to_model_size(torch.from_numpy(stored.copy())[None], info)[0]
 
 
-@cache
 def _per_channel(values: tuple[float, ...], device: torch.device) -> Tensor:
-    # Kept, because a copy to the device at each step would make the host wait for it.
-    with torch.inference_mode(False):
-        return torch.tensor(values, device=device).view(-1, 1, 1)
+    return torch.tensor(values, device=device).view(-1, 1, 1)
+
+
+# A copy to the device at each step would make the host wait for it. A compiled graph keeps its own.
+_kept_per_channel = cache(torch.inference_mode(False)(_per_channel))
 
 
 def normalise(images: Tensor, info: DataInfo) -> Tensor:
     """float32, by the training split's mean and std. uint8 pixels are first scaled to [0, 1]."""
     top = 255 if images.dtype == torch.uint8 else 1
-    mean = _per_channel(tuple(top * value for value in info.mean), images.device)
-    scale = _per_channel(tuple(1 / (top * value) for value in info.std), images.device)
+    per_channel = _per_channel if torch.compiler.is_compiling() else _kept_per_channel
+    mean = per_channel(tuple(top * value for value in info.mean), images.device)
+    scale = per_channel(tuple(1 / (top * value) for value in info.std), images.device)
     return images.to(torch.float32, copy=True).sub_(mean).mul_(scale)
 
 
@@ -63,7 +65,7 @@ def random_crop(images_BCHW: Tensor, padding: int, seeds_B: Tensor) -> Tensor:
     count, _, height, width = images_BCHW.shape
     top_B, left_B = (uniform(seeds_B, CROP, (2,)) * (2 * padding + 1)).long().unbind(1)
     crops = F.pad(images_BCHW, (padding,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    if crops.is_cpu:
+    if crops.is_cpu and not torch.compiler.is_compiling():
         # NumPy copies a line at a time where torch copies a pixel, which is five times as quick.
         return torch.from_numpy(crops.numpy()[np.arange(count), :, top_B.numpy(), left_B.numpy()])
     return crops[torch.arange(count, device=seeds_B.device), :, top_B, left_B]
@@ -97,12 +99,11 @@ def resized_crop(images_BCHW: Tensor, smallest: float, size: tuple[int, int], se
     return crops.round_().byte() if images_BCHW.dtype == torch.uint8 else crops
 
 
-@cache
-def _beta_quantiles(alpha: float, device: torch.device) -> Tensor:
+def _beta_quantiles(alpha: float) -> Tensor:
     from scipy.special import betaincinv
 
     levels = (torch.arange(QUANTILES).numpy() + 0.5) / QUANTILES
-    return torch.from_numpy(betaincinv(alpha, alpha, levels)).float().to(device)
+    return torch.from_numpy(betaincinv(alpha, alpha, levels)).float()
 
 
 def mixup(x: Tensor, own_B: Tensor) -> Tensor:
@@ -112,8 +113,10 @@ def mixup(x: Tensor, own_B: Tensor) -> Tensor:
 
 
 class Augment:
-    def __init__(self, config: DataConfig, info: DataInfo) -> None:
+    def __init__(self, config: DataConfig, info: DataInfo, device: torch.device | str = "cpu") -> None:
+        """Batches on another `device` work too, at the price of a copy for mixup."""
         self.config, self.info = config, info
+        self.shares = _beta_quantiles(config.mixup).to(device) if config.mixup else None
 
     def __call__(self, images: Tensor, labels: Tensor, seeds_B: Tensor) -> tuple[Tensor, Tensor]:
         """Normalised images, and their labels. Mixup blends those too, with classes as probabilities."""
@@ -130,9 +133,9 @@ class Augment:
 
             images = randaugment(images, config.randaugment, config.magnitude, seeds_B, RANDAUGMENT)
         images = normalise(images, info)
-        if not config.mixup:
+        if self.shares is None:
             return images, labels
-        own_B = _beta_quantiles(config.mixup, images.device)[(uniform(seeds_B, MIXUP) * QUANTILES).long()]
+        own_B = self.shares.to(images.device)[(uniform(seeds_B, MIXUP) * QUANTILES).long()]
         if labels.ndim == 1 and not labels.is_floating_point():
             labels = labels[:, None] == torch.arange(len(info.classes), device=labels.device)
         return mixup(images, own_B), mixup(labels.float(), own_B)

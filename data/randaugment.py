@@ -1,6 +1,6 @@
 """RandAugment (Cubuk et al. 2020), with torchvision's operations and ranges, but drawn from each row's key.
 
-The rows that drew the same operation go through it together. B images, C channels, H x W pixels.
+B images, C channels, H x W pixels.
 """
 
 import math
@@ -41,15 +41,30 @@ OPERATIONS: list[Callable[[Tensor, float], Tensor]] = [
 ]
 
 
+def _apply(draw: int, magnitude: int, images_BCHW: Tensor) -> Tensor:
+    """A draw is an operation and its sign."""
+    return OPERATIONS[draw // 2](images_BCHW, magnitude / 30 * (-1) ** draw)
+
+
+def _by_rows(images_BCHW: Tensor, magnitude: int, draw_B: Tensor) -> Tensor:
+    """The rows that drew the same go through it together. The host picks the calls, so it waits."""
+    rows_B = draw_B.argsort()
+    draws, counts = draw_B.cpu().unique(return_counts=True)
+    alike = zip(draws.tolist(), images_BCHW[rows_B].split(counts.tolist()), strict=True)
+    return torch.cat([_apply(draw, magnitude, images) for draw, images in alike])[rows_B.argsort()]
+
+
+@torch.compiler.allow_in_graph  # Dynamo cannot follow torchvision's checks of its arguments.
+def _by_selection(images_BCHW: Tensor, magnitude: int, draw_B: Tensor) -> Tensor:
+    """Every operation on every row, with static shapes, which the compiler fuses into a few kernels."""
+    result = images_BCHW
+    for draw in range(2 * len(OPERATIONS)):
+        result = _apply(draw, magnitude, images_BCHW).where(draw_B.view(-1, 1, 1, 1) == draw, result)
+    return result
+
+
 def randaugment(images_BCHW: Tensor, operations: int, magnitude: int, seeds_B: Tensor, salt: int) -> Tensor:
-    # The host picks the calls, so this is the one augmentation that waits for the device.
-    draws = (uniform(seeds_B.cpu(), salt, (operations,)) * (2 * len(OPERATIONS))).long()
-    for draw_B in draws.unbind(1):
-        rows_B = draw_B.argsort().to(images_BCHW.device)
-        kinds, counts = draw_B.unique(return_counts=True)
-        done = [
-            OPERATIONS[kind // 2](alike, magnitude / 30 * (-1) ** kind)
-            for kind, alike in zip(kinds.tolist(), images_BCHW[rows_B].split(counts.tolist()), strict=True)
-        ]
-        images_BCHW = torch.cat(done)[rows_B.argsort()]
+    form = _by_selection if torch.compiler.is_compiling() else _by_rows
+    for draw_B in (uniform(seeds_B, salt, (operations,)) * (2 * len(OPERATIONS))).long().unbind(1):
+        images_BCHW = form(images_BCHW, magnitude, draw_B)
     return images_BCHW

@@ -16,12 +16,21 @@ from pmoe.launch import (
     discovery,
     export_commands,
     keys_command,
+    plan_command,
     scale_command,
     study_commands,
     train_commands,
 )
 
-COMMANDS = (train_commands, data_commands, export_commands, study_commands, scale_command, keys_command)
+COMMANDS = (
+    train_commands,
+    plan_command,
+    data_commands,
+    export_commands,
+    study_commands,
+    scale_command,
+    keys_command,
+)
 
 
 class _Parser(argparse.ArgumentParser):

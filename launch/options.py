@@ -1,6 +1,7 @@
 """Options that several commands share, and their types."""
 
 import argparse
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,6 +21,12 @@ def count(least: int = 1, most: int = 2**31) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return float(text)
 
 
 def add_stored_options(parser: argparse.ArgumentParser, exports_too: bool = False) -> None:

@@ -34,7 +34,7 @@ def check_layout(args: argparse.Namespace, config: "Config") -> None:
     from pmoe.engine.config import layout, run_files
 
     ranks = _count(args)
-    layout.expert_ranks(config.moe.experts, config.parallel.expert_ranks, ranks, ranks)
+    layout.check_expert_ranks(config.moe.experts, config.parallel.expert_ranks, ranks)
     layout.check_batch(config, ranks, resuming=bool(run_files.listed(Path(config.run.dir).expanduser())))
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pmoe import folders
 from pmoe.address import without_credentials
-from pmoe.launch.options import count, local_path
+from pmoe.launch.options import count, local_path, positive
 from pmoe.launch.ranks import start_ranks
 
 if TYPE_CHECKING:
@@ -26,12 +26,6 @@ def _counts(text: str) -> list[int]:
     return sorted(set(map(_count, text.split(","))))
 
 
-def _speed(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-    return float(text)
-
-
 def add_commands(commands: argparse._SubParsersAction) -> None:
     scale = commands.add_parser("scale", help="strong and weak scaling, beside the dense baseline")
     scale.set_defaults(run=_scale)
@@ -44,9 +38,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     add("--experts", type=_counts, help="numbers of experts; default: the recipe's")
     add("--steps", type=_count, default=10, help="timed steps for each point")
     add("--node-ranks", type=_count, help="ranks on each node; default: this one's GPUs, or else cores")
-    add("--link-gbit", type=_speed, default=400, help="for the projection: a rank's speed to other nodes")
-    add("--node-gbit", type=_speed, default=3600, help="the same inside a node")
-    add("--tflops", type=_speed, help="for the projection: what a rank sustains; default: as measured")
+    add("--link-gbit", type=positive, default=400, help="for the projection: a rank's speed to other nodes")
+    add("--node-gbit", type=positive, default=3600, help="the same inside a node")
+    add("--tflops", type=positive, help="for the projection: what a rank sustains; default: as measured")
     add("--measure", action="store_true", help="under a launcher: only measure the points of its size")
 
 
@@ -117,11 +111,12 @@ def _write_job(out: Path, ranks: int, node_ranks: int, config: "Config", argv: S
 def _write_results(
     args: argparse.Namespace, out: Path, rows: list["Row"], points: list["ScalingPoint"], node_ranks: int
 ) -> None:
+    from pmoe.engine.parallel.planning.hardware import H100
     from pmoe.studies.scaling import figures, projection
     from pmoe.studies.tables import as_text, write_csv
 
-    cluster = projection.Cluster(args.tflops or 0, node_ranks, args.node_gbit, args.link_gbit)
-    projected = projection.of_study(points, out, cluster)
+    hardware = H100._replace(tflops=args.tflops or 0, node_gbit=args.node_gbit, link_gbit=args.link_gbit)
+    projected = projection.of_study(points, out, node_ranks, hardware)
     write_csv(out / "scaling.csv", rows)
     write_csv(out / "projection.csv", projected)
     folders.write(out / "scaling.png", figures.measured(rows))

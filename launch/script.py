@@ -23,6 +23,7 @@ from pmoe.errors import UserError
 from pmoe.launch import discovery
 from pmoe.models.layer import moe_layers
 from pmoe.models.networks.config import NETWORKS
+from pmoe.models.weights import keeping_modes
 from pmoe.plugins import import_path, object_name
 
 
@@ -95,7 +96,8 @@ def train(
     with signals.listening(), torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
         result = job.train(config, world, quiet, amend, given)
     if given.model is not None:
-        open_network(Path(config.run.dir).expanduser(), into=given.model)
+        with keeping_modes(given.model):
+            open_network(Path(config.run.dir).expanduser(), into=given.model)
     return result
 
 

@@ -207,3 +207,8 @@ ROUTERS = Plugins(
         "mixture": ("pmoe.models.routers.mixture:Mixture", GroupConfig),
     },
 )
+
+
+def expert_group_sizes(experts: int, ranks: int) -> list[int]:
+    """The numbers of ranks that can hold one copy of the experts between them."""
+    return [size for size in range(1, ranks + 1) if experts % size == ranks % size == 0] if experts else [1]

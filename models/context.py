@@ -59,9 +59,6 @@ class ParallelContext:
     replicas: Group = field(default_factory=Group)
     """The ranks that hold the same experts as this one."""
     sync_batch_norm: bool = True
-    average_expert_gradients: bool = True
-    """An expert's gradient is a sum over the ranks that sent it patches. This divides it by their number, so
-    that a mean over replicas gives the mean over all ranks. DeepSpeed does that itself."""
 
 
 SINGLE_PROCESS = ParallelContext()

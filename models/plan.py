@@ -4,6 +4,7 @@ E experts, G routing groups, S patches a group, C slots an expert and group, D w
 Every tensor of a plan starts `[E, G]`, so a dispatcher can cut it by expert or by group.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -91,3 +92,9 @@ class Blend(NamedTuple):
 
 
 Plan = Slots | Blend
+
+
+def split_evenly(x: Tensor, parts: int, axis: int = 0) -> Sequence[Tensor]:
+    """As `tensor_split`, whose backward would fill a whole tensor with zeros for each part."""
+    size = x.shape[axis]
+    return [x] if parts == 1 else x.split([(size + parts - 1 - part) // parts for part in range(parts)], axis)

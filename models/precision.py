@@ -15,4 +15,12 @@ def full_precision(x: Tensor) -> torch.autocast:
 
 def for_matmul(x: Tensor) -> Tensor:
     """`x` as autocast would hand it to a matmul. Casting first halves what is gathered and sent."""
-    return x.to(torch.get_autocast_dtype(_kind(x))) if torch.is_autocast_enabled(_kind(x)) else x
+    casts = torch.is_autocast_enabled(_kind(x)) and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(_kind(x))) if casts else x
+
+
+def autocasts_to_bf16() -> bool:
+    return any(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.bfloat16
+        for kind in ("cpu", "cuda")
+    )

@@ -1,6 +1,7 @@
 """Weights that may be on the meta device, or sharded by FSDP2."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -40,3 +41,14 @@ class SelfInitialising(nn.Module):
         if was_meta and not self._is_meta():
             self.reset_parameters()
         return self
+
+
+@contextmanager
+def keeping_modes(network: nn.Module) -> Iterator[None]:
+    """Afterwards each module is in training or evaluation mode as it was before."""
+    modes = {module: module.training for module in network.modules()}
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -32,7 +32,12 @@ def fold(*numbers: int) -> int:
 
 def image_seeds(seed: int, step: int, rows_B: Tensor) -> Tensor:
     """The seeds of the given rows of a step's global batch."""
-    return mix(mix(rows_B + 1) ^ fold(seed, step))
+    return row_seeds(fold(seed, step), rows_B)
+
+
+def row_seeds(step_seed: int | Tensor, rows_B: Tensor) -> Tensor:
+    """Compiled code takes the step's seed as a tensor, or it would be compiled again for each step."""
+    return mix(mix(rows_B + 1) ^ step_seed)
 
 
 def uniform(seeds_B: Tensor, salt: int, shape: Sequence[int] = ()) -> Tensor:

@@ -1,5 +1,6 @@
 """Runs a function on real gloo ranks. They fork from a server that has done the slow imports once."""
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -7,6 +8,8 @@ import time
 import traceback
 from multiprocessing.connection import wait
 from unittest.mock import patch
+
+import torch
 
 from pmoe.engine.config.sections import ParallelConfig
 from tests.jobs import FORKS, free_port
@@ -56,3 +59,8 @@ def run_ranks(size, function, *args, timeout=400, device="cpu"):
         for process in processes:
             process.kill()
             process.join()
+
+
+def without_code_generation(backend="aot_eager"):
+    """For the rest of a rank's life, `torch.compile` traces as usual, and spares the time of Inductor."""
+    torch.compile = functools.partial(torch.compile, backend=backend)

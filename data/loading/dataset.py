@@ -55,7 +55,7 @@ class Dataset:
         self, config: DataConfig, seed: int, info: DataInfo, splits: dict[str, Split], fingerprint: str
     ) -> None:
         self.config, self.seed, self.splits, self.fingerprint = config, seed, splits, fingerprint
-        self.info = _sized(info, config)
+        self.info = sized(info, config)
         self.sample_bytes = max(i.channels * i.height * i.width for i in (info, self.info))
 
     @property
@@ -174,7 +174,7 @@ def _ahead(
         pool.shutdown(wait=not isinstance(sys.exception(), UserError), cancel_futures=True)
 
 
-def _sized(info: DataInfo, config: DataConfig) -> DataInfo:
+def sized(info: DataInfo, config: DataConfig) -> DataInfo:
     height, width = (config.resize or max(side, config.pad_to or 0) for side in (info.height, info.width))
     if (height, width) == (info.height, info.width):
         return info

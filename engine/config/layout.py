@@ -4,6 +4,7 @@ import math
 
 from pmoe.engine.config.sections import Config
 from pmoe.errors import UserError
+from pmoe.models.config import expert_group_sizes
 
 
 def _either(numbers: list[int]) -> str:
@@ -11,18 +12,14 @@ def _either(numbers: list[int]) -> str:
     return f"{', '.join(rest)} or {last}" if rest else last
 
 
-def expert_ranks(experts: int, asked: int | None, ranks: int, node_ranks: int) -> int:
-    """The size of an expert group. `node_ranks` divides the number of ranks of every node."""
-    if not experts:
-        return 1
-    if asked is None:
-        return math.gcd(experts, ranks, node_ranks)
-    remedy = f"use {_either([n for n in range(1, ranks + 1) if experts % n == ranks % n == 0])}"
+def check_expert_ranks(experts: int, asked: int | None, ranks: int) -> None:
+    if not experts or asked is None:
+        return
+    remedy = f"use {_either(expert_group_sizes(experts, ranks))}"
     if experts % asked:
         raise UserError(f"moe.experts={experts} cannot be split over parallel.expert_ranks={asked}; {remedy}")
     if ranks % asked:
         raise UserError(f"parallel.expert_ranks={asked} does not divide the {ranks} ranks; {remedy}")
-    return asked
 
 
 def _rows_together(config: Config) -> int:

@@ -15,7 +15,7 @@ from pmoe.engine.config.sections import Config
 from pmoe.errors import UserError
 
 FREE = (
-    *("run.dir", "train.stop_at", "train.compile"),
+    *("run.dir", "train.stop_at", "train.compile", "train.cuda_graphs"),
     *(f"parallel.{key}" for key in ("expert_ranks", "zero", "device", "threads", "timeout", "patience")),
     *("log.", "eval.", "checkpoint."),
     *(f"data.{key}" for key in DataConfig.FREE_ON_RESUME),

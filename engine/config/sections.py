@@ -46,9 +46,11 @@ class TrainConfig(Section):
     stop_at: PositiveInt | None = None
     """Save and stop at this step, leaving the schedule as it is."""
     precision: Literal["fp32", "bf16"] | None = None
-    """Default: bf16 on GPUs, fp32 on CPU. Weights, routers and evaluation are always fp32."""
+    """Default: bf16 on GPUs, fp32 on CPU. Weights, routers and the closing evaluation are always fp32."""
     compile: bool | None = None
     """Use `torch.compile`. Default: on GPUs, unless the router makes the shapes vary."""
+    cuda_graphs: bool = False
+    """Replay the compiled passes as CUDA graphs, for a model that launches bind. It has not run on a GPU."""
     label_smoothing: Share = 0
     """The share of each target that is spread over all classes."""
     ema: Share = 0
@@ -58,6 +60,17 @@ class TrainConfig(Section):
     def _one_length(self) -> Self:
         if (self.epochs is None) == (self.steps is None):
             raise ValueError("set exactly one of train.epochs and train.steps")
+        return self
+
+    @model_validator(mode="after")
+    def _graphs_are_compiled(self) -> Self:
+        if self.cuda_graphs and self.compile is False:
+            raise ValueError("train.cuda_graphs needs the compiler; set train.compile=true")
+        if self.cuda_graphs and self.accumulate > 1:
+            raise ValueError(
+                "a CUDA graph overwrites the gradients that train.accumulate would add up; "
+                "set train.accumulate=1 or train.cuda_graphs=false"
+            )
         return self
 
 
@@ -86,7 +99,7 @@ class OptimConfig(Section):
 
 class ParallelConfig(Section):
     expert_ranks: PositiveInt | None = None
-    """Ranks that share one copy of the experts. Default: the most that fit inside a node."""
+    """Ranks that share one copy of the experts. Default: the fastest layout that fits in memory."""
     zero: int = 0
     """The ZeRO stage: 0, 1 or 2."""
     batch_norm: Literal["global", "local"] = "global"
@@ -210,6 +223,10 @@ class Config(Section):
     def task_name(self) -> str:
         two_phases = self.task.kind == "classification" and self.train.router_epochs
         return "routers_first" if two_phases else self.task.kind
+
+    def with_default_precision(self, device_type: str) -> Self:
+        precision = self.train.precision or ("bf16" if device_type == "cuda" else "fp32")
+        return self.model_copy(update={"train": self.train.model_copy(update={"precision": precision})})
 
     @model_validator(mode="after")
     def _nothing_idle(self) -> Self:

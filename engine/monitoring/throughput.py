@@ -21,7 +21,7 @@ def peak_tflops(device: torch.device, precision: str | None) -> float | None:
 
 
 class Speedometer:
-    """Counts fetching and training only. A step ends in a sync, so the host's clock serves on a GPU too."""
+    """Counts fetching and training only. A report follows a sync, so the host's clock serves on a GPU too."""
 
     def __init__(self, batch_size: int, peak_images_per_s: float | None) -> None:
         self.batch_size, self.peak_images_per_s = batch_size, peak_images_per_s
@@ -43,6 +43,13 @@ class Speedometer:
         self.waited += (waited := self.waits.popleft())
         self.seconds += waited + time.perf_counter() - start
         self.steps += 1
+
+    @contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """While the host waits for steps that the device has yet to finish."""
+        start = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - start
 
     def report(self) -> Metrics:
         metrics = {

@@ -1,4 +1,7 @@
-"""Differentiable collectives, as custom ops that `torch.compile` keeps whole. R ranks in a group."""
+"""Differentiable collectives, as custom ops that `torch.compile` keeps whole. R ranks in a group.
+
+No op reads its argument `after`, by which `compiling.py` ties each to the one before.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
+from pmoe.engine.parallel.transport import AllToAll
 from pmoe.models.context import Group
 
-# Transfers under way, by the address of their ticket: the requests, and the buffers that they use.
-_UNDER_WAY: dict[int, tuple[list[dist.Work], Tensor, list[Tensor]]] = {}
+# By the address of their ticket.
+_UNDER_WAY: dict[int, AllToAll] = {}
 traffic = {"bytes": 0}
 """What this rank's all-to-alls have sent so far."""
-COMPILE_OPTIONS: dict[str, Any] = {"shape_padding": False, "reorder_for_peak_memory": False}
-"""For Inductor. Transfers are matched by their order, which it is free to change. It decides on padding by
-each rank's own timings, so ranks could otherwise end up with different orders."""
+_OP: dict[str, Any] = {"mutates_args": (), "tags": (torch.Tag.cudagraph_unsafe,)}
+"""A CUDA graph would replay an op's kernels without its bookkeeping, so Inductor captures around these."""
 
 
 def process_group(name: Any) -> dist.ProcessGroup:
@@ -23,59 +26,48 @@ def process_group(name: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)
 
 
-@torch.library.custom_op("pmoe::sum", mutates_args=())
-def _sum(x: Tensor, group: str) -> Tensor:
+@torch.library.custom_op("pmoe::sum", **_OP)
+def _sum(x: Tensor, group: str, after: Tensor | None = None) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=process_group(group))
     return total
 
 
-@torch.library.custom_op("pmoe::send", mutates_args=())
-def _send(x_R: Tensor, group: str) -> Tensor:
+@torch.library.custom_op("pmoe::send", **_OP)
+def _send(x_R: Tensor, group: str, after: Tensor | None = None) -> Tensor:
     """Starts an all-to-all, and gives a ticket for `_receive`.
 
     The buffers are the op's own, since a compiled graph reuses any that it can see.
     """
     with record_function("pmoe.all_to_all"):
-        ranks, me = process_group(group), process_group(group).rank()
-        inbox_R, ticket = x_R.new_empty(x_R.shape), x_R.new_empty(1)
-        others = [(me + offset) % len(x_R) for offset in range(1, len(x_R))]
-        outbox = [x_R[other].clone(memory_format=torch.contiguous_format) for other in others]
-        # Receives go first: gloo's own all-to-all uses one direction of a link at a time.
-        ops = [dist.P2POp(dist.irecv, inbox_R[other], group=ranks, group_peer=other) for other in others]
-        ops += [
-            dist.P2POp(dist.isend, part, group=ranks, group_peer=other)
-            for other, part in zip(others, outbox, strict=True)
-        ]
-        _UNDER_WAY[ticket.data_ptr()] = dist.batch_isend_irecv(ops), inbox_R, outbox
-        inbox_R[me] = x_R[me]
-        traffic["bytes"] += sum(part.nbytes for part in outbox)
+        outbox_R, ticket = x_R.clone(memory_format=torch.contiguous_format), x_R.new_empty(1)
+        _UNDER_WAY[ticket.data_ptr()] = AllToAll(outbox_R, process_group(group))
+        traffic["bytes"] += outbox_R.nbytes - outbox_R.nbytes // len(outbox_R)
         return ticket
 
 
-@torch.library.custom_op("pmoe::receive", mutates_args=())
-def _receive(ticket: Tensor, shape: list[int], group: str) -> Tensor:
+@torch.library.custom_op("pmoe::receive", **_OP)
+def _receive(ticket: Tensor, shape: list[int], group: str, after: Tensor | None = None) -> Tensor:
     with record_function("pmoe.all_to_all"):
-        requests, inbox_R, _ = _UNDER_WAY.pop(ticket.data_ptr())
-        for request in requests:
-            request.wait()
-        return inbox_R
+        return _UNDER_WAY.pop(ticket.data_ptr()).wait()
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shape, ctx.group = list(inputs[0].shape), inputs[-1]
+    ctx.shape, ctx.group = list(inputs[0].shape), inputs[-2]
 
 
-_sum.register_fake(lambda x, group: x.new_empty(x.shape))
-_send.register_fake(lambda x_R, group: x_R.new_empty(1))
-_receive.register_fake(lambda ticket, shape, group: ticket.new_empty(shape))
-_sum.register_autograd(lambda ctx, grad: (_sum(grad, ctx.group), None), setup_context=_remember)
+_sum.register_fake(lambda x, group, after=None: x.new_empty(x.shape))
+_send.register_fake(lambda x_R, group, after=None: x_R.new_empty(1))
+_receive.register_fake(lambda ticket, shape, group, after=None: ticket.new_empty(shape))
+_sum.register_autograd(lambda ctx, grad: (_sum(grad, ctx.group), None, None), setup_context=_remember)
 # Each half is the other's gradient, with a ticket as the gradient of a ticket. So whatever runs while a
 # transfer is under way in forward does so in backward too.
 _send.register_autograd(
-    lambda ctx, ticket: (_receive(ticket, ctx.shape, ctx.group), None), setup_context=_remember
+    lambda ctx, ticket: (_receive(ticket, ctx.shape, ctx.group), None, None), setup_context=_remember
 )
-_receive.register_autograd(lambda ctx, grad: (_send(grad, ctx.group), None, None), setup_context=_remember)
+_receive.register_autograd(
+    lambda ctx, grad: (_send(grad, ctx.group), None, None, None), setup_context=_remember
+)
 
 
 class Transfer(NamedTuple):
@@ -85,17 +77,20 @@ class Transfer(NamedTuple):
     shape: list[int]
     group: str
 
-    @staticmethod
-    def start(x_R: Tensor, group: str) -> "Transfer":
-        return Transfer(_send(x_R, group), list(x_R.shape), group)
-
     def wait(self) -> Tensor:
         return _receive(self.ticket, self.shape, self.group)
 
 
 class TorchGroup(Group):
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.size, self.rank, self.name = group.size(), group.rank(), group.group_name
+    def __init__(self, size: int, rank: int, name: str) -> None:
+        self.size, self.rank, self.name = size, rank, name
+
+    @staticmethod
+    def of(group: dist.ProcessGroup) -> "TorchGroup":
+        return TorchGroup(group.size(), group.rank(), group.group_name)
+
+    def all_to_all(self, x_R: Tensor) -> Transfer:
+        return Transfer(_send(x_R, self.name), list(x_R.shape), self.name)
 
     def sum(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else _sum(x, self.name)

@@ -1,59 +1,17 @@
-"""The mean of the gradients over ranks, and their norm. Each rank's loss is the mean over its own images."""
+"""The norm of gradients of which each rank holds a part, and clipping by it."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.profiler import record_function
 
-from pmoe.engine.parallel.groups import torch_group
 from pmoe.errors import UserError
 from pmoe.models.context import SINGLE_PROCESS, Group
 from pmoe.models.experts.base import Experts
 from pmoe.models.weights import local
-
-BUCKET_BYTES = 2**27
-
-
-def split_parameters(model: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-    """The trainable ones that every rank holds, and the local experts'. Those of FSDP2 are in neither."""
-    theirs = {id(p) for module in model.modules() if isinstance(module, Experts) for p in module.parameters()}
-    plain = [p for p in model.parameters() if p.requires_grad and not hasattr(p, "placements")]
-    return [p for p in plain if id(p) not in theirs], [p for p in plain if id(p) in theirs]
-
-
-def _buckets(gradients: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for gradient in sorted(gradients, key=lambda each: str(each.dtype)):
-        if bucket and (size + gradient.nbytes > BUCKET_BYTES or gradient.dtype != bucket[0].dtype):
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(gradient)
-        size += gradient.nbytes
-    if bucket:
-        yield bucket
-
-
-@torch.no_grad()
-@record_function("pmoe.gradient_reduction")
-def reduce_gradients(parameters: Sequence[nn.Parameter], group: Group, divisor: int) -> None:
-    """Each gradient becomes its sum over the group, divided. One that is missing counts as zero."""
-    gradients = []
-    for parameter in parameters:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        gradients.append(parameter.grad)
-    if gradients and divisor > 1:
-        torch._foreach_div_(gradients, divisor)
-    for bucket in _buckets(gradients) if group.size > 1 else ():
-        flat = torch.cat([gradient.flatten() for gradient in bucket])
-        dist.all_reduce(flat, group=torch_group(group))
-        parts = flat.split([gradient.numel() for gradient in bucket])
-        torch._foreach_copy_(bucket, [part.view(g.shape) for part, g in zip(parts, bucket, strict=True)])
 
 
 def _squared_norm(tensors: list[Tensor]) -> Tensor:
@@ -99,12 +57,12 @@ def gradient_norm(sharding: Mapping[nn.Parameter, Group]) -> Tensor:
     return total.sqrt()
 
 
+def excess(norm: Tensor, max_norm: float) -> Tensor:
+    """What gradients of this norm are divided by, to clip them."""
+    return ((norm + 1e-6) / max_norm).clamp(min=1)
+
+
 @torch.no_grad()
-def scale_to_norm(parameters: Iterable[nn.Parameter], max_norm: float, norm: Tensor) -> None:
-    if gradients := [local(p.grad) for p in parameters if p.grad is not None]:
-        torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
-
-
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scales the gradients, in place, to a norm of at most `max_norm` over all ranks' experts and the rest.
 
@@ -114,5 +72,6 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     if not isinstance(model, nn.Module):
         raise UserError("pmoe.clip_grad_norm_ must know the experts; give it the model, not its parameters")
     norm = gradient_norm(sharding := sharding_of(model))
-    scale_to_norm(sharding, max_norm, norm)
+    if gradients := [local(p.grad) for p in sharding if p.grad is not None]:
+        torch._foreach_mul_(gradients, excess(norm, max_norm).reciprocal())
     return norm

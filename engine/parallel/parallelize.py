@@ -1,7 +1,7 @@
 """`pmoe.parallelize`: sharded experts and averaged gradients, for any model in any loop."""
 
-import math
-import os
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,13 +11,19 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
-from pmoe.engine.parallel.collectives import COMPILE_OPTIONS
+from pmoe.engine.parallel.compiling import keep_collectives_in_order
 from pmoe.engine.parallel.groups import context_of_mesh, default_device_type, make_context
+from pmoe.engine.parallel.late_gradients import delay_weight_gradients
 from pmoe.engine.parallel.optimizer_state import REPLACED
-from pmoe.engine.parallel.reducer import ATTRIBUTE, Reducer
+from pmoe.engine.parallel.planning.choice import fastest, inside_a_node, shared_factor
+from pmoe.engine.parallel.planning.cost import Update
+from pmoe.engine.parallel.planning.workload import on_meta
+from pmoe.engine.parallel.reducer import ATTRIBUTE, ModelReducer
 from pmoe.engine.parallel.state_dict import mark_as_sharded
 from pmoe.errors import UserError
+from pmoe.models.config import expert_group_sizes
 from pmoe.models.context import set_context
 from pmoe.models.experts.base import Experts, expert_state
 from pmoe.models.layer import MoE, moe_layers
@@ -30,6 +36,8 @@ def parallelize(
     model: ModelT,
     expert_ranks: int | DeviceMesh | None = None,
     *,
+    example: Any = None,
+    bf16_gradients: bool | None = None,
     mesh: DeviceMesh | None = None,
     **fsdp: Any,
 ) -> ModelT:
@@ -42,8 +50,11 @@ def parallelize(
 
     Args:
         model: Any module. Its `pmoe.MoE` layers are sharded, and the rest is replicated.
-        expert_ranks: How many consecutive ranks share one copy of the experts. Default: the most that divide
-            the experts and stay inside a node.
+        expert_ranks: How many consecutive ranks share one copy of the experts. Default: with an `example`,
+            the fastest that fits in memory; without, the most that stay inside a node.
+        example: One rank's batch, as the model's argument, or a tuple or dict of them. Only shapes are read.
+        bf16_gradients: Whether fp32 gradients travel as bf16; they are added in fp32. Default: whenever the
+            model runs under bf16 autocast.
         mesh: For FSDP2: a mesh of all ranks, replicas by expert ranks. The experts are then also sharded over
             their replicas. Call `fully_shard` on the blocks and the model afterwards.
         **fsdp: With a mesh, the options of `fully_shard` for the experts, such as `mp_policy`.
@@ -52,12 +63,14 @@ def parallelize(
         mesh, expert_ranks = expert_ranks, None
     layers = list(moe_layers(model).values())
     _check(model, layers)
+    bf16 = default_device_type() == "cuda" if bf16_gradients is None else bf16_gradients
+    choose = partial(_expert_ranks, model, example=example, bf16=bf16)
     if mesh is None:
         if fsdp:
             raise UserError(f"pmoe.parallelize takes {min(fsdp)} only with a mesh, for FSDP2; remove it")
-        context = make_context(_expert_ranks(layers, expert_ranks))
+        context = make_context(choose(expert_ranks))
     else:
-        mesh = _expert_mesh(mesh, layers, expert_ranks)
+        mesh = _expert_mesh(mesh, expert_ranks, choose)
         context = context_of_mesh(mesh)
     copy_from_rank_0(model)
     set_context(model, context)
@@ -66,12 +79,15 @@ def parallelize(
             _fully_shard(layer.experts, mesh, fsdp)
         if context.experts.size > 1:
             mark_as_sharded(layer.experts)
-    setattr(model, ATTRIBUTE, Reducer(model, context))
+    setattr(model, ATTRIBUTE, ModelReducer(model, context, bf16_gradients))
+    # FSDP2 reduces a block's gradients as soon as its inputs have theirs.
+    if mesh is None:
+        delay_weight_gradients(model)
     if context.experts.size > 1:
         # If DDP is put around it all the same, nothing is lost before the layers refuse to run.
         names = [name for name, _ in expert_state(model)]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
-        _keep_transfers_in_order()
+    keep_collectives_in_order()
     return model
 
 
@@ -90,14 +106,18 @@ def _check(model: nn.Module, layers: list[MoE]) -> None:
         raise UserError("this model is parallel already; call pmoe.parallelize once, on the whole model")
 
 
-def _expert_ranks(layers: list[MoE], asked: int | None) -> int:
-    ranks, experts = dist.get_world_size(), math.gcd(*(layer.experts.count for layer in layers))
+def _expert_ranks(model: nn.Module, asked: int | None, example: Any, bf16: bool) -> int:
+    ranks, experts = dist.get_world_size(), shared_factor(model)
+    if asked is None and example is None:
+        return inside_a_node(model)
     if asked is None:
-        node_ranks = torch.tensor([sign * int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) for sign in (1, -1)])
-        dist.all_reduce(node_ranks := node_ranks.to(default_device_type()), dist.ReduceOp.MAX)
-        return math.gcd(experts or 1, ranks, *node_ranks.tolist())
-    possible = [size for size in range(1, ranks + 1) if experts % size == ranks % size == 0]
-    if asked not in possible:
+        inputs = tree_map_only(Tensor, on_meta, example)
+        args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+        args = args if isinstance(args, tuple) else (args,)
+        device = torch.device(default_device_type())
+        return fastest(model, lambda copy: copy.train()(*args, **kwargs), device, bf16, Update())
+    # With no experts, the size only shapes a mesh.
+    if asked not in (possible := expert_group_sizes(experts or ranks, ranks)):
         raise UserError(
             f"expert_ranks={asked} must divide the {ranks} ranks and the {experts} experts; "
             f"use one of {possible}"
@@ -105,7 +125,9 @@ def _expert_ranks(layers: list[MoE], asked: int | None) -> int:
     return asked
 
 
-def _expert_mesh(mesh: DeviceMesh, layers: list[MoE], expert_ranks: int | None) -> DeviceMesh:
+def _expert_mesh(
+    mesh: DeviceMesh, expert_ranks: int | None, choose: Callable[[int | None], int]
+) -> DeviceMesh:
     """With two named axes. One with a single axis is folded."""
     if mesh.ndim > 2 or mesh.mesh.flatten().tolist() != list(range(dist.get_world_size())):
         raise UserError(
@@ -114,7 +136,7 @@ def _expert_mesh(mesh: DeviceMesh, layers: list[MoE], expert_ranks: int | None) 
         )
     if mesh.ndim == 2 and expert_ranks not in (None, mesh.size(1)):
         raise UserError(f"expert_ranks={expert_ranks}, but the mesh has {mesh.size(1)}; give only the mesh")
-    size = _expert_ranks(layers, mesh.size(1) if mesh.ndim == 2 else expert_ranks)
+    size = choose(mesh.size(1) if mesh.ndim == 2 else expert_ranks)
     if mesh.ndim == 2 and mesh.mesh_dim_names:
         return mesh
     return init_device_mesh(
@@ -170,10 +192,3 @@ def _fully_shard(experts: Experts, mesh: DeviceMesh, options: dict[str, Any]) ->
 def _own_copy(experts: nn.Module, inputs: Any, y: Tensor) -> Tensor:
     """FSDP2 hooks the output for backward, and a change in place would drop the hook of a view."""
     return y.clone()
-
-
-def _keep_transfers_in_order() -> None:
-    import torch._inductor.config
-
-    for name, value in COMPILE_OPTIONS.items():
-        setattr(torch._inductor.config, name, value)

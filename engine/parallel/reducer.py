@@ -1,26 +1,27 @@
-"""Averaging the gradients at the end of each backward pass, for a loop that is not pmoe's."""
+"""The reducer for a loop that is not pmoe's, where parameters may be replaced, go unused or drift apart."""
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd import Variable
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from pmoe.engine.parallel.gradients import reduce_gradients, split_parameters
+from pmoe.engine.parallel.buckets import BackwardPass, Reducer
+from pmoe.engine.parallel.compiling import part_bytes, split_graph
 from pmoe.engine.parallel.groups import torch_group
 from pmoe.engine.parallel.optimizer_state import watch_optimizers_of
 from pmoe.errors import UserError
 from pmoe.models.context import ParallelContext
 from pmoe.models.layer import moe_layers
+from pmoe.models.precision import autocasts_to_bf16
 
 ATTRIBUTE = "_pmoe_reducer"
-_REDUCERS: "weakref.WeakValueDictionary[int, Reducer]" = weakref.WeakValueDictionary()
+_REDUCERS: "weakref.WeakValueDictionary[int, ModelReducer]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
 
@@ -31,12 +32,14 @@ def _attach(number: int) -> bool:
     return True
 
 
-class Reducer:
-    """Averaging a gradient twice changes nothing, so gradients may be accumulated over many passes."""
+class ModelReducer(Reducer):
+    """Lives on the model, and is copied with it."""
 
-    def __init__(self, model: nn.Module, context: ParallelContext) -> None:
-        self.model, self.context = model, context
-        self.enabled, self.queued_in, self.passes = True, -1, 0
+    def __init__(self, model: nn.Module, context: ParallelContext, bf16_gradients: bool | None) -> None:
+        super().__init__(model, context)
+        self.bf16, self.follows_autocast = bool(bf16_gradients), bf16_gradients is None
+        self.enabled, self.passes = context.world.size > 1, 0
+        self.part_bytes = part_bytes(model) if self.enabled else 0
         self.__setstate__({})
         self.attach()
         # On a layer too, for callers of `forward_features` and the like.
@@ -44,7 +47,7 @@ class Reducer:
             module.register_forward_pre_hook(self._before_forward)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"hooked": None, "witness": None}
+        return vars(self) | {"hooked": None, "witness": None, "current": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -55,6 +58,10 @@ class Reducer:
 
     def _before_forward(self, *_: Any) -> None:
         _attach(self.number)
+        if self.part_bytes:
+            split_graph(self.part_bytes)
+        if self.follows_autocast and torch.is_grad_enabled():
+            self.bf16 = autocasts_to_bf16()
 
     def attach(self) -> None:
         """Hooks the parameters, again if `to_empty`, a copy or a load has replaced them."""
@@ -70,47 +77,40 @@ class Reducer:
                 if parameter not in self.hooked:
                     # Frozen ones too, for when they are trained later.
                     trained = parameter.requires_grad
-                    parameter.requires_grad_().register_post_accumulate_grad_hook(self._queue)
+                    parameter.requires_grad_().register_post_accumulate_grad_hook(self.ready)
                     self.hooked[parameter] = True
                     parameter.requires_grad_(trained)
         watch_optimizers_of(self.model)
 
-    def _queue(self, _: Tensor) -> None:
-        if self.enabled and self.queued_in != (backward := torch._C._current_graph_task_id()):
-            self.queued_in = backward
-            Variable._execution_engine.queue_callback(self._reduce)
-
     @torch.no_grad()
-    def _reduce(self) -> None:
-        world, replicas = self.context.world, self.context.replicas
-        dense, experts = split_parameters(self.model)
-        if world.size == 1 or not dense + experts:
+    def finish(self, backward: BackwardPass, parameters: Sequence[nn.Parameter]) -> None:
+        if not parameters:
             return
         self.passes += 1
+        dense = [parameter for parameter in parameters if parameter not in self.experts]
         # In passes 1, 2, 4 and so on, which costs nothing in the long run.
         if self.passes.bit_count() == 1:
             self._check_agreement(dense)
-        unused, overflow = self._survey(dense, experts)
-        for parameters, group in ((dense, world), (experts, replicas)):
-            used = [parameter for parameter in parameters if id(parameter) not in unused]
-            reduce_gradients(used, group, group.size)
-            for gradient in (parameter.grad for parameter in used[:1] if parameter.grad is not None):
-                gradient.add_(overflow)
+        used, overflow = self._survey(parameters)
+        super().finish(backward, used)
+        for kind in ([p for p in used if p not in self.experts], [p for p in used if p in self.experts]):
+            for gradient in (parameter.grad for parameter in kind[:1] if parameter.grad is not None):
+                gradient[(0,) * gradient.ndim].add_(overflow)
 
-    def _survey(self, dense: list[nn.Parameter], experts: list[nn.Parameter]) -> tuple[set[int], Tensor]:
-        """The parameters that no rank used, which keep no gradient, as in one process.
+    def _survey(self, parameters: Sequence[nn.Parameter]) -> tuple[list[nn.Parameter], Tensor]:
+        """The parameters that any rank used. The others keep no gradient, as in one process.
 
         Also NaN if any rank's experts overflowed, and else 0, so that a GradScaler skips the step on all
         ranks.
         """
-        parameters = dense + experts
         used = [parameter.grad is not None for parameter in parameters]
         report = torch.tensor([*used, 0], dtype=torch.float32).to(parameters[0].device, non_blocking=True)
         if self.context.experts.size > 1:
-            report[-1] = 0 * nn.utils.get_total_norm([p.grad for p in experts if p.grad is not None])
+            gradients = [p.grad for p in parameters if p in self.experts and p.grad is not None]
+            report[-1] = 0 * nn.utils.get_total_norm(gradients)
         report = self.context.world.sum(report)
         counts = used if all(used) else report[:-1].tolist()
-        return {id(p) for p, count in zip(parameters, counts, strict=True) if not count}, report[-1]
+        return [parameter for parameter, count in zip(parameters, counts, strict=True) if count], report[-1]
 
     @torch.no_grad()
     def _check_agreement(self, dense: list[nn.Parameter]) -> None:

@@ -1,6 +1,5 @@
 """Which node, GPU and share of the cores each rank has."""
 
-import math
 import os
 import socket
 import warnings
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
+from pmoe.engine.parallel.groups import ranks_together, this_node
 from pmoe.errors import UserError
 
 SYSTEM = Path("/sys")
@@ -63,11 +63,11 @@ def _has_usable_gpu() -> bool:
 
 
 def here(rank: int, device: torch.device) -> Place:
-    first_on_node = rank - int(os.environ.get("LOCAL_RANK", 0))
+    host, node = this_node(rank)
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     return Place(
-        host=socket.gethostname(),
-        node=os.environ.get("GROUP_RANK", str(first_on_node)),
+        host=host,
+        node=node,
         cores={
             _read(f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in cpus
         },
@@ -95,9 +95,7 @@ def check_gpus(places: list[Place]) -> None:
 
 
 def node_ranks(places: list[Place]) -> int:
-    """The most consecutive ranks that always share a node."""
-    nodes = [(place.host, place.node) for place in places]
-    return math.gcd(len(nodes), *(rank for rank in range(1, len(nodes)) if nodes[rank] != nodes[rank - 1]))
+    return ranks_together([(place.host, place.node) for place in places])
 
 
 def threads(places: list[Place], rank: int) -> int:

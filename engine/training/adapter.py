@@ -1,7 +1,6 @@
 """The DeepSpeed engine around a network with sharded experts. All use of its private API is here."""
 
 import logging
-import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -16,20 +15,13 @@ from torch.profiler import record_function
 
 from pmoe.engine.checkpoints.tensor_shards import TensorShard, shards_of, under
 from pmoe.engine.config.sections import OptimConfig, TrainConfig
-from pmoe.engine.parallel.gradients import (
-    gradient_norm,
-    reduce_gradients,
-    scale_to_norm,
-    sharding_of,
-    split_parameters,
-)
+from pmoe.engine.parallel.buckets import Reducer
+from pmoe.engine.parallel.gradients import excess, gradient_norm, sharding_of
 from pmoe.engine.training.objective import Objective
 from pmoe.engine.training.optimizer import ParameterGroup, create_moments, make_optimizer
 from pmoe.errors import UserError
 from pmoe.models.context import ParallelContext
 from pmoe.models.experts.base import expert_state
-
-MAX_BUCKET = 50_000_000
 
 
 class _Marker(DeepSpeedMoE):
@@ -65,8 +57,8 @@ def start_deepspeed(device: torch.device) -> None:
 class Engine:
     """Runs an objective, and updates its network's weights.
 
-    At ZeRO 0 the gradients are reduced and clipped as in a user's own loop. At stages 1 and 2 DeepSpeed does
-    both.
+    Gradients are averaged as in a user's own loop. At ZeRO 1 and 2 each rank keeps only its partition,
+    and DeepSpeed clips and updates that.
     """
 
     def __init__(
@@ -83,7 +75,6 @@ class Engine:
         self.parameters = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
         self.device = next(iter(self.parameters.values())).device
         self.sharded = dict(expert_state(self.network))
-        self.dense, self.experts = split_parameters(self.network)
         self.sharding = sharding_of(self.network)
         start_deepspeed(self.device)
         if self.sharded:
@@ -93,17 +84,23 @@ class Engine:
         self.engine = deepspeed.initialize(
             model=objective, optimizer=self.optimizer, config=self._settings()
         )[0]
-        self.engine.allreduce_gradients = record_function("pmoe.gradient_reduction")(
-            self.engine.allreduce_gradients
-        )
-        self.engine.enable_backward_allreduce = zero > 0
+        self.engine.enable_backward_allreduce = False
+        for hook in self.engine.optimizer._grad_acc_hooks if zero else ():
+            hook.remove()
+        self.reducer = Reducer(self.network, context, self._keep_own_part if zero else None)
+        self.reducer.bf16 = train.precision == "bf16"
+        self.hooks = [
+            p.register_post_accumulate_grad_hook(self.reducer.ready) for p in self.parameters.values()
+        ]
+        self.skipped = torch.zeros((), device=self.device)
+        """Steps that were not applied: the first whose gradient was not finite, and at ZeRO 0 all later."""
         # Under ZeRO these are of the flat partitions.
         self.moments = create_moments(self.optimizer, optim)
 
     def _mark_experts(self, objective: nn.Module) -> None:
         marker = _Marker(next(iter(self.sharded.values())).count, self.expert_ranks)
         # ZeRO refuses a model that has the marker, and no experts to train.
-        if self.experts:
+        if self.sharded.keys() & self.parameters.keys():
             objective.marker = marker
         deepspeed_groups._create_expert_and_data_parallel(self.expert_ranks)
         parameter: Any
@@ -114,19 +111,13 @@ class Engine:
 
     def _settings(self) -> dict[str, Any]:
         train = self.train
-        # The default buckets reserve 1.9 GB, whatever the model. ZeRO needs an even size.
-        bucket = min(MAX_BUCKET, sum(p.numel() for p in self.parameters.values()) // 2 * 2 + 1024)
         return {
             "train_batch_size": train.batch_size,
             "gradient_accumulation_steps": train.accumulate,
             # At stage 0 `step` clips instead, as DeepSpeed would apply a gradient that is not finite.
             "gradient_clipping": self.optim.clip if self.zero else 0,
             "zero_allow_untested_optimizer": True,
-            "zero_optimization": {
-                "stage": self.zero,
-                "reduce_bucket_size": bucket,
-                "allgather_bucket_size": bucket,
-            },
+            "zero_optimization": {"stage": self.zero},
             "timers": {"throughput": {"enabled": False}},
         }
 
@@ -168,11 +159,23 @@ class Engine:
         return self.engine(*inputs)
 
     def backward(self, loss: Tensor) -> None:
+        # Stage 2 holds no whole gradient, even between micro-batches.
+        self.reducer.enabled = self.zero == 2 or self.engine.is_gradient_accumulation_boundary()
+        if self.zero and self.reducer.enabled:
+            partitions = self.engine.optimizer.averaged_gradients
+            for number, group in enumerate(self.optimizer.param_groups):
+                partitions[number] = partitions.get(number) or [torch.zeros_like(group["params"][0])]
         self.engine.backward(loss)
-        if not self.zero and self.engine.is_gradient_accumulation_boundary():
-            world = self.context.world
-            reduce_gradients(self.dense, world, world.size)
-            reduce_gradients(self.experts, self.context.replicas, world.size)
+
+    def _own_part(self, mapping: Any) -> Tensor:
+        """Of one parameter's gradient, in this rank's partition."""
+        (partition,) = self.engine.optimizer.averaged_gradients[mapping.param_group_index]
+        return partition.narrow(0, mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel)
+
+    def _keep_own_part(self, parameter: Any, average: Tensor) -> None:
+        if (mapping := parameter._hp_mapping) is not None:
+            there = mapping.lp_fragment_address
+            self._own_part(mapping).add_(average.reshape(-1).narrow(0, there.start, there.numel))
 
     def next_micro_batch(self) -> None:
         self.engine.step()
@@ -189,26 +192,27 @@ class Engine:
                 )
                 total += parameter.grad.norm().square() / copies
             elif self.zero and parameter._hp_mapping is not None:
-                total += (
-                    parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group)
-                    .norm()
-                    .square()
-                )
+                total += self._own_part(parameter._hp_mapping).norm().square()
         return total
 
     @record_function("pmoe.optimizer")
-    def step(self) -> float:
+    def step(self) -> Tensor:
         """Updates the weights unless the gradient is not finite, and gives its norm before clipping."""
         if self.zero:
             self.engine.step()
-            return float(self.engine.get_global_grad_norm())
-        total = gradient_norm(self.sharding)
-        if math.isfinite(norm := float(total)):
-            if 0 < self.optim.clip < norm:
-                scale_to_norm(self.sharding, self.optim.clip, total)
-            self.engine.step()
+            self.skipped += self.engine.optimizer.overflow
+            return torch.as_tensor(self.engine.get_global_grad_norm())
+        norm = gradient_norm(self.sharding)
+        # A fused optimizer reads these on the device, as it does a GradScaler's, so the host never waits.
+        optimizer: Any = self.optimizer
+        optimizer.found_inf = (norm * 0 + self.skipped).ne_(0)
+        optimizer.grad_scale = excess(norm, self.optim.clip) if self.optim.clip else None
+        self.skipped += optimizer.found_inf
+        self.engine.step()
         return norm
 
     def close(self) -> None:
-        """Removes DeepSpeed's hooks, which would keep the model alive."""
+        """Removes the hooks, which would keep the model alive."""
+        for hook in self.hooks:
+            hook.remove()
         self.engine.destroy()

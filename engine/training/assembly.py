@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import math
 import sys
 from typing import NamedTuple
 
@@ -13,41 +12,39 @@ from pmoe.data.info import DataInfo
 from pmoe.engine.checkpoints.checkpoint import Checkpoint, shape_of
 from pmoe.engine.checkpoints.tensor_shards import shards_of, under
 from pmoe.engine.checkpoints.warm_start import InitialWeights, open_source, warm_start, with_source_keys
-from pmoe.engine.config.layout import expert_ranks
 from pmoe.engine.config.sections import Config, ParallelConfig
 from pmoe.engine.parallel.groups import make_context
 from pmoe.engine.parallel.parallelize import copy_from_rank_0
 from pmoe.engine.runtime.world import World
+from pmoe.engine.training.layouts import choose_expert_ranks, fixed_expert_ranks
 from pmoe.engine.training.memory import refuse_too_large
+from pmoe.engine.training.task import Task
 from pmoe.errors import UserError
 from pmoe.models.context import ParallelContext
-from pmoe.models.layer import moe_layers
 from pmoe.models.networks.build import create, place
 from pmoe.models.step import Clocked
 
 
-def context_for(network: nn.Module, parallel: ParallelConfig, world: World) -> ParallelContext:
+def _placed(network: nn.Module, expert_ranks: int, parallel: ParallelConfig) -> ParallelContext:
+    context = dataclasses.replace(make_context(expert_ranks), sync_batch_norm=parallel.batch_norm == "global")
+    place(network, context)
+    return context
+
+
+def network_to_evaluate(config: Config, info: DataInfo, world: World) -> nn.Module:
     """All ranks must call it together."""
-    experts = math.gcd(*(layer.experts.count for layer in moe_layers(network).values()))
-    context = make_context(expert_ranks(experts, parallel.expert_ranks, world.size, world.node_ranks))
-    synced = parallel.batch_norm == "global"
-    return dataclasses.replace(context, sync_batch_norm=synced, average_expert_gradients=False)
-
-
-def new_network(config: Config, info: DataInfo, world: World) -> tuple[nn.Module, ParallelContext]:
     network = create(config.model, config.moe, shape_of(info), config.run.seed)
-    context = context_for(network, config.parallel, world)
-    return place(network, context), context
+    _placed(network, fixed_expert_ranks(network, config, world), config.parallel)
+    return network
 
 
-def _copy_of(model: nn.Module, config: Config, world: World) -> tuple[nn.Module, ParallelContext]:
+def _copy_of(model: nn.Module, config: Config) -> nn.Module:
     """The caller's own is left whole and unhooked, whatever becomes of the run."""
     network = copy.deepcopy(model).float()
     for number, module in enumerate(m for m in network.modules() if isinstance(m, Clocked)):
         module.salt = noise.fold(config.run.seed, number) >> 1
     copy_from_rank_0(network)
-    context = context_for(network, config.parallel, world)
-    return place(network, context), context
+    return network
 
 
 def _initial_weights(config: Config, info: DataInfo, world: World) -> InitialWeights:
@@ -69,16 +66,25 @@ class Assembled(NamedTuple):
 
 
 def assemble(
-    config: Config, info: DataInfo, world: World, saved: Checkpoint | None, model: nn.Module | None
+    config: Config,
+    info: DataInfo,
+    world: World,
+    saved: Checkpoint | None,
+    model: nn.Module | None,
+    task: Task | None,
+    quiet: bool,
 ) -> Assembled:
     source = _initial_weights(config, info, world) if config.train.init and not saved else None
     if source:
         config = with_source_keys(config, source)
     if model is None:
         refuse_too_large(config, info, world)
-        network, context = new_network(config, info, world)
+        network = create(config.model, config.moe, shape_of(info), config.run.seed)
     else:
-        network, context = _copy_of(model, config, world)
+        network = _copy_of(model, config)
+    context = _placed(
+        network, choose_expert_ranks(network, config, info, world, task, quiet), config.parallel
+    )
     if saved:
         saved.fill(under("model", shards_of(network, network.state_dict())))
         info = saved.metadata.data

@@ -19,9 +19,9 @@ from pmoe.engine.config.recipe import make_config
 from pmoe.engine.config.schedule import Schedule
 from pmoe.engine.config.sections import Config
 from pmoe.engine.runtime.world import World
-from pmoe.engine.training.assembly import context_for
 from pmoe.engine.training.evaluate import default_split, try_metrics
 from pmoe.engine.training.job import with_precision
+from pmoe.engine.training.layouts import choose_expert_ranks
 from pmoe.engine.training.trainer import Trainer
 from pmoe.errors import UserError
 from pmoe.models.layer import aux_loss
@@ -40,8 +40,12 @@ def check(config: Config, world: World, amend: bool = False) -> Iterator[str]:
     dataset = open_dataset(config.data, config.run.seed)
     with torch.device("meta" if config.model.builds_on_meta else "cpu"):
         network = create(config.model, config.moe, shape_of(dataset.info), config.run.seed)
-    experts = context_for(network, config.parallel, world).experts.size
+    experts = choose_expert_ranks(network, with_precision(config, world), dataset.info, world, None, False)
     del network
+    # The shrunken model below would choose another.
+    config = config.model_copy(
+        update={"parallel": config.parallel.model_copy(update={"expert_ranks": experts})}
+    )
     apart = " (across nodes)" if world.node_ranks % experts else ""
     yield (
         f"layout     {world.size} x {world.device.type}, experts over {experts}{apart}, "
@@ -98,13 +102,14 @@ def _amount(size: float) -> str:
 
 def _one_step(config: Config, dataset: Dataset, world: World) -> tuple[int, int, int]:
     """With the whole model: the bytes of a rank's state, of a checkpoint, and of a rank's peak."""
-    train = config.train.model_copy(update={"compile": False, "router_epochs": 0})
+    train = config.train.model_copy(update={"compile": False, "cuda_graphs": False, "router_epochs": 0})
     trainer = Trainer(config.model_copy(update={"train": train}), dataset, world)
     with (
         closing(trainer.engine),
         closing(dataset.train_batches(train.batch_size, trainer.rows, 0)) as batches,
     ):
         trainer.step(next(batches))
+        trainer.check_finite()
         try_metrics(trainer.network, trainer.task, dataset, world)
         state = trainer.state()
     if world.device.type == "cuda":
@@ -130,6 +135,7 @@ def _shrunken(config: Config, world: World, seed: int) -> Config:
         "train.accumulate": accumulate,
         "train.precision": "fp32",
         "train.compile": False,
+        "train.cuda_graphs": False,
         "train.router_epochs": 0,
         "train.ema": 0,
         "train.init": None,

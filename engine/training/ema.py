@@ -33,9 +33,18 @@ class MovingAverage:
     @contextmanager
     def in_place_of_weights(self) -> Iterator[None]:
         live = self.network.state_dict()
-        kept = {name: live[name].to("cpu", copy=True) for name in self.state}
-        self.network.load_state_dict(self.state, strict=False)
+        pairs = [(live[name], average) for name, average in self.state.items()]
+        _swap(pairs)
         try:
             yield
         finally:
-            self.network.load_state_dict(kept, strict=False)
+            # In reverse, as tied weights appear twice.
+            _swap(pairs[::-1])
+
+
+def _swap(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """One pair at a time, so that it needs next to no memory, and none on the host."""
+    for first, second in pairs:
+        kept = first.clone()
+        first.copy_(second)
+        second.copy_(kept)

@@ -20,9 +20,10 @@ from pmoe.engine.config.sections import TrainConfig
 from pmoe.engine.monitoring.metrics import Metrics
 from pmoe.engine.runtime import signals
 from pmoe.engine.runtime.world import World
-from pmoe.engine.training.assembly import new_network
+from pmoe.engine.training.assembly import network_to_evaluate
 from pmoe.engine.training.task import Task, evaluation_seeds, make_task
 from pmoe.errors import Stopped, UserError
+from pmoe.models.weights import keeping_modes
 
 MIN_BATCH = 16
 
@@ -49,14 +50,9 @@ def _batches(dataset: Dataset, split: str, size: int, world: World) -> Iterator[
 
 @contextmanager
 def _evaluating(network: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in network.modules()}
-    network.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with keeping_modes(network), torch.no_grad():
+        network.eval()
+        yield
 
 
 def _metrics(network: nn.Module, task: Task, batch: Batch, info: DataInfo) -> dict[str, Tensor]:
@@ -129,6 +125,6 @@ def evaluate_run(
         if world.rank == 0:
             print(f"Note: {named['data']} is not the run's data; {notes[0]}.", file=sys.stderr)
     info = run.saved.metadata.data
-    network = run.saved.fill_weights(new_network(run.config, info, world)[0]).to(world.device)
+    network = run.saved.fill_weights(network_to_evaluate(run.config, info, world)).to(world.device)
     rows = rows_at_once(run.config.train, world)
     return named | evaluate(network, make_task(run.config, info), dataset, split, rows, world)

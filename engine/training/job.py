@@ -39,9 +39,7 @@ def with_precision(config: Config, world: World, saved: Checkpoint | None = None
     """
     if saved:
         return resume.settle(config, resume.earlier_config(saved.path, saved.metadata.config, config))
-    default = "bf16" if world.device.type == "cuda" else "fp32"
-    train = config.train.model_copy(update={"precision": config.train.precision or default})
-    return config.model_copy(update={"train": train})
+    return config.with_default_precision(world.device.type)
 
 
 def train(
@@ -60,10 +58,8 @@ def train(
             history = run_folder.check_resume(saved, config, dataset, amend)
             best, lost = run_folder.best_left(folder, saved, world)
             world.control.first(lambda: run_folder.set_aside(damaged | lost))
-        trainer, split = (
-            Trainer(config, dataset, world, saved, given.model, given.task),
-            default_split(dataset),
-        )
+        trainer = Trainer(config, dataset, world, saved, given.model, given.task, quiet)
+        split = default_split(dataset)
         with closing(trainer.engine):
             dataset = dataset.normalised_as(trainer.info)
             if config.task.kind not in TASKS.shipped:

@@ -26,6 +26,7 @@ from pmoe.engine.runtime.world import World
 from pmoe.engine.training.classification import Classification
 from pmoe.engine.training.evaluate import default_split, evaluate, rows_at_once
 from pmoe.engine.training.flops import flops_per_image
+from pmoe.engine.training.prefetch import Prefetcher
 from pmoe.engine.training.trainer import Trainer
 from pmoe.errors import Stopped
 
@@ -74,12 +75,13 @@ class Loop:
             self._start_loggers(stack)
             batches = self.dataset.train_batches(config.train.batch_size, trainer.rows, start)
             stack.enter_context(closing(batches))
-            upcoming = self._fetch(batches) if start < self.stop else None
+            ahead = Prefetcher(self.world.device)
+            ahead.advance(self._fetch(batches) if start < self.stop else None)
             if signal := max(self.world.control.gather(signals.received())):
                 raise Stopped(signal, f"saved step {start}") if start else Stopped(signal)
             for step in range(start + 1, self.stop + 1):
                 # One batch ahead, so that a rank whose download is given up can still take this step.
-                batch, upcoming = upcoming, self._fetch(batches) if step < self.stop else None
+                batch = ahead.advance(self._fetch(batches) if step < self.stop else None)
                 assert batch is not None
                 evaluating = step == self.stop or _due(step, eval_every)
                 reporting = evaluating or _due(step, config.log.every)
@@ -157,7 +159,10 @@ class Loop:
 
     def _evaluate(self) -> Metrics:
         task, rows = self.trainer.task, rows_at_once(self.config.train, self.world)
-        with self.trainer.weights_to_use() as network:
+        # The closing figure is in fp32, as that of `pmoe eval` and of an export is.
+        bf16 = self.config.train.precision == "bf16" and self.trainer.steps_done < self.stop
+        precision = torch.autocast(self.world.device.type, torch.bfloat16, enabled=bf16)
+        with self.trainer.weights_to_use() as network, precision:
             result = evaluate(network, task, self.dataset, self.split, rows, self.world)
         score, sign = result[task.metric], 1 if task.higher_is_better else -1
         is_better = self.best is None or sign * score > sign * self.best.accuracy
@@ -166,6 +171,8 @@ class Loop:
         return result
 
     def _save(self) -> None:
+        with self.speed.catching_up():
+            self.trainer.check_finite()
         for logger in self.loggers:
             logger.flush()
         metadata = Metadata(

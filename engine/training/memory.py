@@ -1,12 +1,13 @@
 """Refuses a network that cannot fit, before the kernel has to kill the process that builds it."""
 
+import math
+
 import psutil
 import torch
 
 from pmoe.data.info import DataInfo
 from pmoe.engine.checkpoints.checkpoint import shape_of
 from pmoe.engine.config.keys import flatten
-from pmoe.engine.config.layout import expert_ranks
 from pmoe.engine.config.sections import Config
 from pmoe.engine.runtime.world import World
 from pmoe.errors import UserError
@@ -19,7 +20,7 @@ def refuse_too_large(config: Config, info: DataInfo, world: World) -> None:
         return
     with torch.device("meta"):
         network = create(config.model, config.moe, shape_of(info), config.run.seed)
-    ranks = expert_ranks(config.moe.experts, config.parallel.expert_ranks, world.size, world.node_ranks)
+    ranks = config.parallel.expert_ranks or math.gcd(config.moe.experts, world.size)
     sharded = dict(expert_state(network))
     weights = sum(p.nbytes / (ranks if name in sharded else 1) for name, p in network.named_parameters())
     # Weights are made on the host. If they stay there, so do their gradients.

@@ -35,12 +35,15 @@ def make_optimizer(groups: list[ParameterGroup], optim: OptimConfig) -> torch.op
     return torch.optim.SGD(groups, optim.lr, optim.momentum, fused=True)
 
 
+def moment_names(optim: OptimConfig) -> list[str]:
+    if optim.name == "adamw":
+        return ["exp_avg", "exp_avg_sq"]
+    return ["momentum_buffer"] if optim.momentum else []
+
+
 def create_moments(optimizer: torch.optim.Optimizer, optim: OptimConfig) -> list[str]:
     """Gives their names. Torch makes them in the first step, which is too late to restore them."""
-    if optim.name == "adamw":
-        moments = ["exp_avg", "exp_avg_sq"]
-    else:
-        moments = ["momentum_buffer"] if optim.momentum else []
+    moments = moment_names(optim)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             state = optimizer.state[parameter]

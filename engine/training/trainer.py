@@ -17,6 +17,7 @@ from pmoe.engine.config.layout import batch_rows
 from pmoe.engine.config.schedule import Schedule
 from pmoe.engine.config.sections import Config
 from pmoe.engine.monitoring.metrics import Metrics
+from pmoe.engine.parallel.late_gradients import delay_weight_gradients
 from pmoe.engine.runtime.world import World
 from pmoe.engine.training.adapter import Engine
 from pmoe.engine.training.assembly import assemble
@@ -41,18 +42,24 @@ class Trainer:
         saved: Checkpoint | None = None,
         model: nn.Module | None = None,
         task: Task | None = None,
+        quiet: bool = True,
     ) -> None:
         """A `model` or a `task` takes the place of the one that the recipe would name."""
         self.world, self.schedule = world, Schedule(config, dataset.counts["train"], world.size)
         self.rows = batch_rows(config, world.rank, world.size)
         self.rows_B = torch.tensor(self.rows, device=world.device)
         # Before DeepSpeed starts, so that it takes its master weights from these.
-        self.network, self.context, config, self.info = assemble(config, dataset.info, world, saved, model)
+        self.network, self.context, config, self.info = assemble(
+            config, dataset.info, world, saved, model, task, quiet
+        )
         self.config, self.layers, self.clock = config, moe_layers(self.network), share_clock(self.network)
-        self.task, self.augment = task or make_task(config, self.info), Augment(config.data, self.info)
+        self.task = task or make_task(config, self.info)
+        self.augment = Augment(config.data, self.info, world.device)
         self.steps_done = saved.metadata.step if saved else 0
         groups = parameter_groups(self.network, self._plan_phases(), config.optim.weight_decay)
-        objective = Objective(self.network, config.train, world.device)
+        delay_weight_gradients(self.network)
+        objective = Objective(self.network, config.train, world)
+        self.prepare = torch.compile(self._prepare, dynamic=False) if objective.is_compiled else self._prepare
         self.engine = Engine(
             objective, groups, config.train, config.optim, config.parallel.zero, self.context
         )
@@ -90,6 +97,10 @@ class Trainer:
             raise UserError("the model has no parameter to train; give some requires_grad")
         return phase_of
 
+    def _prepare(self, images: Tensor, targets: Tensor, step_seed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        seeds_B = noise.row_seeds(step_seed, self.rows_B)
+        return *self.augment(images, targets, seeds_B), seeds_B
+
     def step(self, batch: Batch, report: bool = False) -> Metrics:
         """Trains on this rank's rows of a global batch. Only to `report` are metrics read off the device."""
         config, done, device = self.config, self.steps_done, self.world.device
@@ -100,10 +111,12 @@ class Trainer:
             torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         )
         generator.manual_seed(noise.fold(config.run.seed, done, self.world.rank))
+        if config.train.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         with record_function("pmoe.data"):
-            seeds_B = noise.image_seeds(config.run.seed, done, self.rows_B)
+            step_seed = torch.full((), noise.fold(config.run.seed, done), device=device)
             images, labels = (value.to(device, non_blocking=True) for value in (batch.images, batch.labels))
-            images, targets = self.augment(images, self.task.targets(labels), seeds_B)
+            images, targets, seeds_B = self.prepare(images, self.task.targets(labels), step_seed)
         times = [torch.full((), float(value), device=device) for value in (done, done / self.schedule.steps)]
 
         losses: list[Tensor] = []
@@ -122,16 +135,22 @@ class Trainer:
                     summaries.setdefault(name, []).append(summarise(layer.routing))
         metrics = self._report(losses, summaries) if report else {}
         norm = self.engine.step()
-        if not math.isfinite(norm):
-            error = NotFinite(f"the loss or gradient of step {done + 1} is not finite")
-            error.steps_done = done
-            raise error
         self.steps_done += 1
         with torch.no_grad():
             for layer in self.layers.values():
                 layer.router.after_step()
         self.ema.update(self.steps_done)
-        return metrics | {"train/lr": learning_rate, "train/grad_norm": norm} if report else {}
+        # At ZeRO 1 and 2 DeepSpeed has waited for the device already.
+        if report or config.parallel.zero:
+            self.check_finite()
+        return metrics | {"train/lr": learning_rate, "train/grad_norm": float(norm)} if report else {}
+
+    def check_finite(self) -> None:
+        """Waits for the device. Raises if a step's gradient was not finite; no update has been made since."""
+        if skipped := int(self.engine.skipped):
+            error = NotFinite(f"the loss or gradient of step {self.steps_done - skipped + 1} is not finite")
+            error.steps_done = self.steps_done - skipped
+            raise error
 
     @torch.no_grad()
     def _report(self, losses: list[Tensor], by_layer: dict[str, list[dict[str, Tensor]]]) -> Metrics:

@@ -1,6 +1,6 @@
 """What all experts share. E experts, L of them on this rank, G routing groups, S patches a group, D width."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -118,9 +118,12 @@ class Experts(ParallelModule, SelfInitialising):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def usable(self, parameter: Tensor) -> Tensor:
-        """What to compute with in its place."""
-        ranks = self.context.experts.size
-        if ranks > 1 and self.context.average_expert_gradients:
+        """What to compute with in its place.
+
+        An expert's gradient is a sum over the ranks that sent it patches. It is divided by their number, so
+        that a mean over replicas gives the mean over all ranks.
+        """
+        if (ranks := self.context.experts.size) > 1:
             return _DivideGradient.apply(local(parameter), ranks)
         return local(parameter)
 
@@ -135,6 +138,10 @@ class Experts(ParallelModule, SelfInitialising):
     def compute(self, patches: int, *inputs: Tensor) -> Tensor:
         """`[L, G, ...]`: the results of this rank's experts."""
         raise NotImplementedError
+
+    def compute_in_parts(self, parts: int, like: Tensor) -> list[Callable[..., Tensor]]:
+        """A `compute` for each of `split_evenly`'s parts of the local experts. Several only if `additive`."""
+        return [self.compute]
 
     def combine(self, y: Tensor, plan: Plan, patches: int) -> Tensor:
         """`[G, ...]` from the results of all experts, `[E, G, ...]`."""

@@ -4,6 +4,8 @@ E experts, L of them on this rank, G routing groups, S patches a group, C slots 
 M = G x C, T = G x S, D input width, H hidden width, O output width.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.nn import functional as F
 
 from pmoe.models.experts.base import Experts, Init
 from pmoe.models.ops.fused_mlp import DERIVATIVES, Activation, FusedMlp
-from pmoe.models.plan import Plan, Slots
+from pmoe.models.plan import Plan, Slots, split_evenly
 from pmoe.models.step import Dropout
 
 
@@ -120,8 +122,14 @@ class MlpExperts(Experts):
         return [plan.dispatch(x_GSD)] if plan.seeds_EGC is None else [plan.dispatch(x_GSD), plan.seeds_EGC]
 
     def compute(self, patches: int, *inputs: Tensor) -> Tensor:
-        x_LGCD, *seeds_LGC = inputs
-        w1, b1, w2, b2 = self._weights(x_LGCD)
+        return self._compute(self._weights(inputs[0]), patches, *inputs)
+
+    def compute_in_parts(self, parts: int, like: Tensor) -> list[Callable[..., Tensor]]:
+        splits = [[None] * parts if w is None else split_evenly(w, parts) for w in self._weights(like)]
+        return [partial(self._compute, weights) for weights in zip(*splits, strict=True)]
+
+    def _compute(self, weights: Sequence[Any], patches: int, x_LGCD: Tensor, *seeds_LGC: Tensor) -> Tensor:
+        w1, b1, w2, b2 = weights
         hidden_LMH = self.activation(_affine(x_LGCD.flatten(1, 2), w1, b1))
         if seeds_LGC:
             hidden_LMH = self.dropout(hidden_LMH, seeds_LGC[0].flatten(1))

@@ -20,11 +20,11 @@ from pmoe.data.loading.dataset import Batch, open_dataset
 from pmoe.engine.config.sections import Config
 from pmoe.engine.monitoring import profiling
 from pmoe.engine.parallel.collectives import traffic
+from pmoe.engine.parallel.planning.traffic import Layout, all_reduce
 from pmoe.engine.runtime.world import World
 from pmoe.engine.training.job import with_precision
 from pmoe.engine.training.trainer import Trainer
 from pmoe.studies.scaling.points import DATA, SCALING, ScalingPoint, pending
-from pmoe.studies.scaling.projection import reduced_bytes
 from pmoe.studies.tables import Row
 
 WARM_UP_STEPS = 3
@@ -51,6 +51,7 @@ def _step(trainer: Trainer, batches: Iterator[Batch]) -> None:
     with record_function("pmoe.data"):
         batch = next(batches)
     trainer.step(batch)
+    trainer.check_finite()
 
 
 def measure(config: Config, world: World, steps: int) -> Row:
@@ -74,10 +75,13 @@ def measure(config: Config, world: World, steps: int) -> Row:
     everyone = world.control.gather((statistics.median(seconds[WARM_UP_STEPS:]), peak_mb))
     step, peak_mb = map(max, zip(*everyone, strict=True))
     by_phase = world.control.gather(profiling.milliseconds(profile, world.device))
-    replicas = world.size // trainer.context.experts.size
+    layout = Layout(world.size, world.node_ranks, trainer.context.experts.size)
+    width = 2 if trainer.config.train.precision == "bf16" else 4
     gradients = sum(
-        reduced_bytes(parameter.nbytes, replicas if name in trainer.engine.sharded else world.size)
-        for name, parameter in trainer.engine.parameters.items()
+        all_reduce(
+            width * p.numel(), layout, layout.expert_ranks if name in trainer.engine.sharded else 1
+        ).sum()
+        for name, p in trainer.engine.parameters.items()
     )
     return {
         DATA: dataset.fingerprint,
@@ -86,7 +90,7 @@ def measure(config: Config, world: World, steps: int) -> Row:
         "step_ms": 1000 * step,
         "peak_mb": peak_mb,
         "all_to_all_mb": sent / 1e6,
-        "gradients_mb": gradients / 1e6,
+        "gradients_mb": float(gradients) / 1e6,
         **{f"{phase}_ms": statistics.mean(rank[phase] for rank in by_phase) for phase in profiling.PHASES},
     }
 

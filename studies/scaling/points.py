@@ -45,6 +45,8 @@ SCALING = Output(
 
 def _named(config: Config) -> dict[str, Any]:
     tree = config.model_dump(mode="json")
+    if not config.train.cuda_graphs:
+        del tree["train"]["cuda_graphs"]
     for section, names in NAMED_KEYS.items():
         own = tree[section]
         defaults = {name: _default(f"{section}.{name}") for name in names.split() if name not in own}
@@ -110,7 +112,7 @@ def plan(
             "train.batch_size": size if mode == "strong" else size // fewest * world,
         }
         point = make_config(keys)
-        layout.expert_ranks(count, point.parallel.expert_ranks, world, node_ranks)
+        layout.check_expert_ranks(count, point.parallel.expert_ranks, world)
         series = (f"{count} experts over {spread}" if spread else f"{count} experts") if count else "dense"
         points.append(ScalingPoint(mode, series, largest, world, point))
     return points

@@ -1,62 +1,26 @@
-"""A step's time on ranks that are not at hand, from counted FLOPs and bytes and given link speeds.
-
-It adds computing, all-to-all and a ring all-reduce. It knows no overlap, latency or stragglers.
-"""
+"""A scaling study's series on ranks that are not at hand, by the cost model of `pmoe plan`."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from pmoe.data.loading.dataset import open_dataset
 from pmoe.engine.monitoring.profiling import PHASES
-from pmoe.engine.training.flops import Costs, count
+from pmoe.engine.parallel.planning.cost import CostModel
+from pmoe.engine.parallel.planning.hardware import Hardware
+from pmoe.engine.parallel.planning.traffic import Layout
+from pmoe.engine.training.layouts import micro_batch, update_of, workload_of
 from pmoe.studies.scaling.points import ScalingPoint
 from pmoe.studies.tables import Row
 
 RANKS = [2**power for power in range(11)]
 
 
-class Cluster(NamedTuple):
-    tflops: float
-    """What one rank sustains over a whole step; 0 for what a study measured."""
-    node_ranks: int
-    node_gbit: float
-    """Each rank's speed to the others of its node, in each direction."""
-    link_gbit: float
-    """The same to other nodes."""
+def of_study(points: Sequence[ScalingPoint], out: Path, node_ranks: int, hardware: Hardware) -> list[Row]:
+    """Weak scaling of each series to 1,024 ranks, from its measured point with the fewest ranks.
 
-
-def reduced_bytes(size: int, ranks: int) -> float:
-    """What each rank sends in a ring all-reduce."""
-    return 2 * size * (ranks - 1) / ranks
-
-
-def project(costs: Costs, images: int, ranks: int, expert_ranks: int, cluster: Cluster) -> Row:
-    """For `images` on each rank."""
-    near_ms, far_ms = (8 / (gbit * 1e6) for gbit in (cluster.node_gbit, cluster.link_gbit))
-    near = (min(expert_ranks, cluster.node_ranks) - 1) / max(expert_ranks - 1, 1)
-    gradients = reduced_bytes(costs.dense_bytes, ranks) + reduced_bytes(
-        costs.expert_bytes, ranks // expert_ranks
-    )
-    parts = {
-        "compute_ms": costs.flops / (cluster.tflops * 1e9),
-        "all_to_all_ms": costs.all_to_all_bytes * max(near * near_ms, (1 - near) * far_ms),
-        "gradient_reduction_ms": gradients * (near_ms if ranks <= cluster.node_ranks else far_ms),
-    }
-    step_ms = sum(parts.values())
-    return {
-        "ranks": ranks,
-        "expert_ranks": expert_ranks,
-        "images_per_s": 1000 * images * ranks / step_ms,
-        "efficiency": parts["compute_ms"] / step_ms,
-        "step_ms": step_ms,
-        **parts,
-    }
-
-
-def of_study(points: Sequence[ScalingPoint], out: Path, cluster: Cluster) -> list[Row]:
-    """Weak scaling of each series to 1,024 ranks, from its measured point with the fewest ranks."""
+    With `hardware.tflops` at 0, that point gives the rate. It is that of a whole step, the update included.
+    """
     firsts: dict[str, tuple[ScalingPoint, Row]] = {}
     for point in points:
         if point.mode == "weak" and (result := point.result(out)):
@@ -69,11 +33,26 @@ def of_study(points: Sequence[ScalingPoint], out: Path, cluster: Cluster) -> lis
         info, images = open_dataset(config.data, config.run.seed).info, config.train.batch_size // point.ranks
         waiting_ms = (result["all_to_all_ms"] + result["gradient_reduction_ms"]) * (point.ranks > 1)
         computing = 1 - waiting_ms / sum(result[f"{phase}_ms"] for phase in PHASES)
-        sizes = {math.gcd(point.spread, ranks) for ranks in RANKS}
-        costs = {size: count(config, info, images, size) for size in sizes}
-        tflops = cluster.tflops or costs[1].flops / (computing * result["step_ms"] * 1e9)
+        workload = workload_of(config, info, micro_batch(config, point.ranks), hardware.device_type)
+        flops = workload.flops * config.train.accumulate
+        tflops = hardware.tflops or flops / (computing * result["step_ms"] * 1e9)
+        rates = hardware._replace(tflops=tflops, memory_gb_per_s=math.inf)
         for ranks in RANKS:
-            size = math.gcd(point.spread, ranks)
-            row = project(costs[size], images, ranks, size, cluster._replace(tflops=tflops))
-            rows.append({"kind": "projection", "series": series, "tflops": tflops} | row)
+            layout = Layout(ranks, math.gcd(ranks, node_ranks), math.gcd(point.spread, ranks))
+            cost = CostModel(workload, layout, rates, update_of(config)).cost()
+            rows.append(
+                {
+                    "kind": "projection",
+                    "series": series,
+                    "tflops": tflops,
+                    "ranks": ranks,
+                    "expert_ranks": layout.expert_ranks,
+                    "images_per_s": 1000 * images * ranks / cost.step_ms,
+                    "efficiency": cost.compute_ms / cost.step_ms,
+                    "step_ms": cost.step_ms,
+                    "compute_ms": cost.compute_ms,
+                    "all_to_all_ms": cost.all_to_all_ms,
+                    "gradient_reduction_ms": cost.gradient_reduction_ms,
+                }
+            )
     return rows

@@ -39,6 +39,13 @@ def test_a_rows_augmentation_does_not_depend_on_the_other_rows(options):
     assert torch.equal(IMAGES, before)
 
 
+@pytest.mark.parametrize("options", ALL)
+def test_compiled_augmentation_is_one_graph_with_the_same_pixels(options):
+    augment = Augment(DataConfig(**options | {"randaugment": options.get("randaugment", 0) // 2}), INFO)
+    compiled = torch.compile(augment, fullgraph=True, dynamic=False, backend="aot_eager")
+    torch.testing.assert_close(compiled(IMAGES, LABELS, keys(64)), augment(IMAGES, LABELS, keys(64)))
+
+
 def test_all_but_randaugment_run_without_reading_the_device():
     for options in (ALL[0], {**ALL[1], "randaugment": 0}):
         images, _ = Augment(DataConfig(**options), INFO)(*(x.to("meta") for x in (IMAGES, LABELS, keys(64))))

@@ -9,9 +9,11 @@ from pmoe.models.layer import aux_loss
 from pmoe.models.networks.build import Shape, build
 from pmoe.models.step import Step, share_clock
 from tests.engine.test_parity import NETWORKS, ROUTERS, assert_plain_steps, config_of, trajectory
-from tests.ranks import run_ranks
+from tests.ranks import run_ranks, without_code_generation
 
 TRACED = NETWORKS | {name: ROUTERS[name] for name in ("v-moe", "soft", "patches sent once", "bias")}
+GRAPHS = 2
+"""Augmentation, and the loss."""
 
 
 def traced_whole(world):
@@ -39,7 +41,7 @@ def test_networks_trace_with_no_graph_break(ranks):
 
 
 def compiled_training(world, line):
-    path = trajectory(world, config_of(line, "train.compile=true"))
+    path = trajectory(world, config_of(line, "train.compile=true", f"parallel.expert_ranks={world.size}"))
     return path, counters["stats"]["unique_graphs"], dict(counters["graph_break"])
 
 
@@ -48,15 +50,14 @@ def compiled_training(world, line):
     [NETWORKS["wrn"], f"{ROUTERS['patches sent once']} model.depth=1 moe.blocks=[0] parallel.zero=2"],
     ids=["wrn", "vit"],
 )
-def test_inductor_trains_sharded_experts_with_one_graph_for_all_steps(line):
+def test_inductor_trains_sharded_experts_with_the_same_graphs_for_all_steps(line):
     path, graphs, breaks = run_ranks(2, compiled_training, line)[0]
-    assert (graphs, breaks) == (1, {})
+    assert (graphs, breaks) == (GRAPHS, {})
     assert_plain_steps(config_of(line), path, tolerance=1e-4)
 
 
 def runs_in_one_process(world):
-    compile_ = torch.compile
-    torch.compile = lambda function, dynamic, options: compile_(function, dynamic=dynamic, backend="eager")
+    without_code_generation("eager")
     torch._dynamo.config.recompile_limit = 1
     for size in (8, 16):
         trajectory(world, config_of("tiny-vit train.compile=true", f"train.batch_size={size}"), steps=1)
@@ -64,4 +65,4 @@ def runs_in_one_process(world):
 
 
 def test_later_runs_of_a_sweep_are_compiled_too():
-    assert run_ranks(1, runs_in_one_process) == [2]
+    assert run_ranks(1, runs_in_one_process) == [2 * GRAPHS]

@@ -5,10 +5,21 @@ import itertools
 import pytest
 import torch
 
-from pmoe.engine.parallel.groups import make_context
-from pmoe.models.networks.build import Shape, build
-from tests.engine.test_compile import compiled_training
-from tests.engine.test_parity import MAIN, NETWORKS, ROUTERS, assert_plain_steps, config_of, trajectories
+from pmoe.data.loading.dataset import open_dataset
+from pmoe.engine.config.recipe import load_recipe
+from pmoe.engine.training.evaluate import evaluate_run
+from pmoe.engine.training.job import train
+from pmoe.engine.training.trainer import Trainer
+from tests.engine.test_compile import GRAPHS, compiled_training
+from tests.engine.test_parity import (
+    MAIN,
+    NETWORKS,
+    ROUTERS,
+    assert_plain_steps,
+    config_of,
+    trajectories,
+    trajectory,
+)
 from tests.library import loops
 from tests.library.test_parallelize import three_steps
 from tests.ranks import run_ranks
@@ -32,12 +43,12 @@ def test_a_step_on_gpus_equals_one_on_cpu(ranks, expert_ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("network", NETWORKS)
-def test_the_default_bf16_compiled_step_is_one_graph_and_near_fp32(network, ranks):
+def test_the_default_bf16_compiled_step_has_no_graph_break_and_is_near_fp32(network, ranks):
     need(ranks)
     path, graphs, breaks = run_ranks(
         ranks, compiled_training, f"{NETWORKS[network]} train.precision=bf16", device="cuda"
     )[0]
-    assert (graphs, breaks) == (1, {})
+    assert (graphs, breaks) == (GRAPHS, {})
     assert_plain_steps(config_of(NETWORKS[network]), path, tolerance=0.1)
 
 
@@ -53,17 +64,75 @@ def test_a_users_loop_on_gpus_equals_one_on_cpu_with_and_without_fsdp(ranks):
         torch.testing.assert_close(weights, loops.alone(router), rtol=0, atol=1e-3)
 
 
-def passes_with_syncs_forbidden(world):
-    for line in (*NETWORKS.values(), ROUTERS["v-moe"], ROUTERS["soft"]):
-        config = config_of(line)
-        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, make_context(world.size)).cuda()
-        images = torch.randn(8, 1, 32, 32, device="cuda")
-        # The first pass may sync, to choose its kernels.
-        for mode in ("default", "error"):
+def every_router_compiled(world):
+    return trajectories(
+        world, {name: f"{line} train.compile=true" for name, line in ROUTERS.items()}, world.size
+    )
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_every_router_compiled_takes_the_cpus_step(ranks):
+    need(ranks)
+    for name, path in run_ranks(ranks, every_router_compiled, device="cuda", timeout=3600)[0].items():
+        assert_plain_steps(config_of(ROUTERS[name]), path, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("network", NETWORKS)
+def test_cuda_graphs_take_the_cpus_step(network, ranks):
+    need(ranks)
+    line = f"{NETWORKS[network]} train.cuda_graphs=true"
+    # A graph is warmed up in one step and recorded in the next, so three replay it.
+    path = run_ranks(ranks, trajectory, config_of(line), 5, device="cuda")[0]
+    assert_plain_steps(config_of(line), path, tolerance=1e-3)
+
+
+def steps_with_syncs_forbidden(world):
+    augmented = "tiny-vit data.randaugment=2 data.mixup=0.2 train.ema=0.9 optim.name=adamw optim.clip=1"
+    for line in (*NETWORKS.values(), ROUTERS["v-moe"], ROUTERS["soft"], augmented):
+        config = config_of(line, "train.precision=bf16")
+        dataset = open_dataset(config.data, 0)
+        trainer = Trainer(config, dataset, world)
+        batches = dataset.train_batches(config.train.batch_size, trainer.rows, 0)
+        # The first step may sync, to choose its kernels.
+        for mode in ("default", "error", "error"):
             torch.cuda.set_sync_debug_mode(mode)
-            network(images).sum().backward()
+            trainer.step(next(batches))
         torch.cuda.set_sync_debug_mode("default")
+        trainer.check_finite()
 
 
-def test_forward_and_backward_never_wait_for_the_device():
-    run_ranks(1, passes_with_syncs_forbidden, device="cuda")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_step_never_waits_for_the_device(ranks):
+    need(ranks)
+    run_ranks(ranks, steps_with_syncs_forbidden, device="cuda")
+
+
+def stopped_and_resumed(world, folder, zero):
+    def run(name, *more):
+        keys = ["train.steps=12", "train.ema=0.5", "eval.every=4", "checkpoint.every=4", "log.every=2"]
+        config = load_recipe("tiny-vit", [*keys, f"parallel.zero={zero}", f"run.dir={folder / name}", *more])
+        return train(config, world, quiet=True)
+
+    unbroken = run("unbroken")
+    run("resumed", "train.stop_at=6")
+    return unbroken, run("resumed"), evaluate_run(folder / "resumed", False, False, "test", {}, world)
+
+
+def evaluated(world, folder):
+    return evaluate_run(folder, False, False, "test", {}, world)
+
+
+def check_loop(folder, ranks, zero, device):
+    unbroken, resumed, again = run_ranks(ranks, stopped_and_resumed, folder, zero, device=device)[0]
+    assert resumed["loss"] == pytest.approx(unbroken["loss"], rel=0.01)
+    assert again == pytest.approx(resumed, rel=1e-5)
+    on_cpu = run_ranks(1, evaluated, folder / "resumed")[0]
+    assert (on_cpu["loss"], on_cpu["count"]) == pytest.approx((resumed["loss"], resumed["count"]), rel=1e-3)
+
+
+@pytest.mark.parametrize(("ranks", "zero"), [(1, 0), (1, 2), (2, 0), (2, 1)])
+def test_the_default_loop_saves_resumes_and_evaluates_as_the_cpu_does(tmp_path, ranks, zero):
+    need(ranks)
+    check_loop(tmp_path, ranks, zero, "cuda")

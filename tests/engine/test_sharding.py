@@ -6,14 +6,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pmoe.data.info import DataInfo
-from pmoe.engine.parallel.collectives import traffic
+from pmoe.engine.parallel.collectives import TorchGroup, traffic
 from pmoe.engine.parallel.dispatcher import AllToAllDispatcher
 from pmoe.engine.parallel.groups import make_context
-from pmoe.engine.training.flops import count
+from pmoe.engine.parallel.planning.cost import Update, costs
+from pmoe.engine.parallel.planning.hardware import H100
+from pmoe.engine.training.layouts import workload_of
 from pmoe.models.context import ParallelContext
 from pmoe.models.networks.build import Shape, build
 from tests.engine.test_parity import NETWORKS, ROUTERS, config_of, trajectory
 from tests.ranks import run_ranks
+
+DIGITS = DataInfo(channels=1, height=32, width=32, classes=list("0123456789"), mean=[0], std=[1])
 
 
 class LargestTensor(TorchDispatchMode):
@@ -41,7 +45,11 @@ def test_a_rank_never_holds_more_than_its_own_experts(line, name):
     for rank in range(4):
         with LargestTensor() as largest:
             part = build(
-                config.model, config.moe, shape, 0, ParallelContext(AllToAllDispatcher(4, rank, ""))
+                config.model,
+                config.moe,
+                shape,
+                0,
+                ParallelContext(AllToAllDispatcher(TorchGroup(4, rank, ""))),
             ).state_dict()[name]
         assert torch.equal(part, whole[2 * rank : 2 * rank + 2])
         assert largest.values == whole.numel() // 4
@@ -59,7 +67,10 @@ CURVES = {
 
 
 def curves(world, names):
-    paths = {name: trajectory(world, config_of(CURVES[name]), steps=10)[1:] for name in names}
+    paths = {
+        name: trajectory(world, config_of(CURVES[name], f"parallel.expert_ranks={world.size}"), steps=10)[1:]
+        for name in names
+    }
     return {name: [(m["train/loss"], m["train/grad_norm"]) for m, _ in path] for name, path in paths.items()}
 
 
@@ -90,5 +101,7 @@ def test_the_exchange_sends_the_smaller_of_slots_and_patches_and_as_counted():
     assert few_slots == 4 * (patches // 2) * row
     # An index, a gate and the gate's gradient for each slot on the other rank.
     assert many_slots == 4 * patches * row + (patches * 8 // 2) * (8 + 4 + 4)
-    info = DataInfo(channels=1, height=32, width=32, classes=list("0123456789"), mean=[0], std=[1])
-    assert [count(config_of(line), info, 8, 2).all_to_all_bytes for line in lines] == [few_slots, many_slots]
+    counted = [
+        costs(workload_of(config_of(line), DIGITS, 8, "cpu"), 2, 2, H100, Update())[1] for line in lines
+    ]
+    assert [cost.all_to_all_mb for cost in counted] == [few_slots / 1e6, many_slots / 1e6]

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -6,8 +7,11 @@ import torch
 from pmoe.data.info import DataInfo
 from pmoe.engine.config.recipe import load_recipe
 from pmoe.engine.monitoring import metrics
+from pmoe.engine.training.classification import Classification
 from pmoe.engine.training.flops import flops_per_image
 from pmoe.engine.training.job import train
+from pmoe.models.networks.build import Shape, build
+from pmoe.models.ops.bf16 import multiply_bf16_in_fp32
 from tests.ranks import run_ranks
 
 
@@ -19,7 +23,13 @@ def test_counted_flops_are_three_times_the_papers_forward_pass(recipe, multiply_
 
 
 def traced_run(world, folder):
-    keys = [f"run.dir={folder}", "train.steps=3", "log.profile=2", "log.peak_tflops=0.1"]
+    keys = [
+        f"run.dir={folder}",
+        "train.steps=3",
+        "log.profile=2",
+        "log.peak_tflops=0.1",
+        "parallel.expert_ranks=2",
+    ]
     train(load_recipe("tiny-vit", keys), world, quiet=True)
 
 
@@ -54,3 +64,51 @@ def worst_matmul_error(world):
 
 def test_the_faster_matmul_is_still_fp32():
     assert run_ranks(1, worst_matmul_error)[0] < 1e-6
+
+
+def bf16_results(world):
+    def results():
+        torch.manual_seed(0)
+        config = load_recipe("tiny-vit")
+        network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0)
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = network(torch.randn(4, 1, 32, 32))
+        x, total = torch.randn(2, 8, 8).bfloat16(), torch.ones(2, 8, 8).bfloat16()
+        return [
+            logits,
+            total.baddbmm_(x, x),
+            *torch.autograd.grad(logits.sum(), network.patch_embed.proj.weight),
+        ]
+
+    stock = results()
+    with patch.object(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False):
+        multiply_bf16_in_fp32()
+    return stock, results()
+
+
+def test_bf16_matmuls_by_way_of_fp32_give_what_torchs_do():
+    for stock, ours in zip(*run_ranks(1, bf16_results)[0], strict=True):
+        assert ours.dtype == stock.dtype and (ours - stock).norm() < 0.05 * stock.norm()
+
+
+def precisions_of_evaluations(world, folder):
+    seen, metrics_of = [], Classification.metrics
+
+    def noting(*args):
+        seen.append(torch.is_autocast_enabled("cpu"))
+        return metrics_of(*args)
+
+    keys = [
+        f"run.dir={folder}",
+        "train.steps=3",
+        "eval.every=1",
+        "train.precision=bf16",
+        "data.test_samples=10",
+    ]
+    with patch.object(Classification, "metrics", noting):
+        train(load_recipe("tiny-vit", keys), world, quiet=True)
+    return seen
+
+
+def test_evaluation_is_at_the_training_precision_but_for_the_closing_one(tmp_path):
+    assert run_ranks(1, precisions_of_evaluations, tmp_path) == [[True, True, False]]

@@ -144,15 +144,21 @@ def spoil_one_gradient(world, folder, expert_ranks):
         trainer = Trainer(config, dataset, world)
         batches = dataset.train_batches(16, trainer.rows, 0)
         trainer.step(next(batches))
-        before = [piece.values.clone() for piece in trainer.state()]
+        # The moving average goes on towards the same weights, but no checkpoint is saved after such a step.
+        before = {p.name: p.values.clone() for p in trainer.state() if not p.name.startswith("ema/")}
         if world.rank == world.size - 1:
             *_, weight = next(iter(trainer.layers.values())).experts.parameters()
-            weight.register_hook(
+            hook = weight.register_hook(
                 lambda grad, value=value: grad.put(torch.tensor(-1), torch.tensor(float(value)))
             )
         with pytest.raises(UserError, match="step 2 is not finite"):
             trainer.step(next(batches))
-        assert all(map(torch.equal, before, (piece.values for piece in trainer.state()))), (zero, value)
+            # At ZeRO 0 the host hears of it later, and the steps in between must change nothing either.
+            if world.rank == world.size - 1:
+                hook.remove()
+            trainer.step(next(batches), report=True)
+        after = {piece.name: piece.values for piece in trainer.state()}
+        assert all(torch.equal(values, after[name]) for name, values in before.items()), (zero, value)
         trainer.engine.close()
 
 

@@ -8,11 +8,9 @@ from torch.profiler import record_function
 
 from pmoe.engine.config.recipe import load_recipe
 from pmoe.engine.monitoring import profiling
-from pmoe.engine.training.flops import Costs
 from pmoe.errors import UserError
 from pmoe.launch import cli, scale_command
 from pmoe.studies.scaling.points import plan
-from pmoe.studies.scaling.projection import Cluster, project
 from tests.ranks import run_ranks
 
 
@@ -79,11 +77,3 @@ def test_backward_time_goes_to_the_phase_of_its_forward():
             y = SlowBackward.apply(x * 2)
         (y * 3).sum().backward()
     assert profiling.milliseconds(profile, device)["routing"] >= 50
-
-
-def test_the_projection_adds_computing_and_each_kind_of_traffic_on_its_own_link():
-    costs = Costs(flops=10**12, all_to_all_bytes=7 * 10**8, dense_bytes=10**8, expert_bytes=10**7)
-    row = project(costs, 10, ranks=16, expert_ranks=8, cluster=Cluster(100, 4, node_gbit=800, link_gbit=80))
-    # Four of the seven peers are on another node, at 10 GB/s.
-    expected = {"compute_ms": 10, "all_to_all_ms": 40, "gradient_reduction_ms": 18.75 + 1, "step_ms": 69.75}
-    assert {key: row[key] for key in expected} == pytest.approx(expected)

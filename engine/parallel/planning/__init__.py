@@ -1,0 +1,1 @@
+"""What each layout would cost, and which to take: workload and hardware in, time and memory out."""

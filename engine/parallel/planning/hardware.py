@@ -1,0 +1,125 @@
+"""The speeds that a plan assumes, and a quick measurement of them on the ranks of a job."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from pmoe.engine.parallel.groups import node_ranks, strided_group, torch_group
+from pmoe.engine.parallel.transport import AllToAll
+
+MATMUL_SHARE = 0.4
+"""Of the rate of one large matmul, which forward and backward sustain."""
+SECONDS = 0.03
+"""A measurement doubles its work until it takes this long, or is as large as it may be."""
+
+
+class Hardware(NamedTuple):
+    """Of one rank."""
+
+    device_type: str
+    tflops: float
+    """Sustained over forward and backward."""
+    memory_gb: float
+    memory_gb_per_s: float
+    """Which binds the optimizer."""
+    node_gbit: float
+    """To the other ranks of its node, in each direction."""
+    link_gbit: float
+    """The same to other nodes."""
+    transfer_ms: float
+    """What starting and finishing a transfer costs, whatever its size."""
+
+
+H100 = Hardware("cuda", 989 * MATMUL_SHARE, 80, 2500, 3600, 400, 0.03)
+"""From NVIDIA's data sheets, with NVLink and a port for each GPU."""
+
+
+def cpu(ranks_on_host: int) -> Hardware:
+    """A server's cores, on gloo."""
+    memory_gb = psutil.virtual_memory().total / ranks_on_host / 1e9
+    return Hardware("cpu", 0.12 * torch.get_num_threads(), memory_gb, 25, 10, 10, 0.25)
+
+
+def _slowest(value: float, device: torch.device) -> float:
+    """It also waits for the device, and for all ranks."""
+    largest = torch.tensor(value, device=device)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return float(largest)
+
+
+def _rate(prepare: Callable[[int], Callable[[], float]], sizes: range, device: torch.device) -> float:
+    """Work a second. `prepare` takes a power of two, and gives what does work and says how much."""
+    for size in sizes:
+        work, times = prepare(2**size), []
+        # The first run may connect or choose kernels, and either may be disturbed.
+        for _ in range(2):
+            _slowest(0.0, device)
+            start, amount = time.perf_counter(), work()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            times.append(_slowest(time.perf_counter() - start, device))
+        if min(times) > SECONDS:
+            break
+    return amount / min(times)
+
+
+def _gbit(size: int, stride: int, device: torch.device) -> float:
+    """With all such groups sending at once, as in training."""
+    group = torch_group(strided_group(size, stride, "gradients"))
+
+    def prepare(count: int) -> Callable[[], float]:
+        outbox_R = torch.zeros(size, count // size, dtype=torch.uint8, device=device)
+        return lambda: AllToAll(outbox_R, group).wait()[1:].nbytes
+
+    return 8 * _rate(prepare, range(17, 29 if device.type == "cuda" else 24, 2), device) / 1e9
+
+
+def _tflops(device: torch.device, bf16: bool) -> float:
+    def prepare(side: int) -> Callable[[], float]:
+        square = torch.ones(side, side, dtype=torch.bfloat16 if bf16 else None, device=device)
+        return lambda: 2 * side * (square @ square).numel()
+
+    return MATMUL_SHARE * _rate(prepare, range(8, 14 if device.type == "cuda" else 11), device) / 1e12
+
+
+def memory_rate(device: torch.device) -> float:
+    """GB a second, read and written, of more values than a cache holds."""
+
+    def prepare(count: int) -> Callable[[], float]:
+        values = torch.zeros(count, device=device)
+        return lambda: 2 * values.add_(1).nbytes
+
+    size = 27 if device.type == "cuda" else 24
+    return _rate(prepare, range(size, size + 1), device) / 1e9
+
+
+def described(device: torch.device, ranks_on_host: int) -> Hardware:
+    """With this machine's memory, and typical speeds."""
+    if device.type == "cuda":
+        return H100._replace(memory_gb=torch.cuda.get_device_properties(device).total_memory / 1e9)
+    return cpu(ranks_on_host)
+
+
+@cache
+def _measured(job: object, inside: int, device: torch.device, bf16: bool) -> Hardware:
+    nodes = dist.get_world_size() // inside
+    hardware = described(device, inside)
+    hardware = hardware._replace(memory_gb=-_slowest(-hardware.memory_gb, device))
+    # On one host a transfer is more work for the same cores, so the best layout does not depend on their
+    # speed. Left unmeasured, the same command makes the same choice, and repeats its result to the bit.
+    if device.type == "cpu" and nodes == 1:
+        return hardware
+    hardware = hardware._replace(tflops=_tflops(device, bf16), memory_gb_per_s=memory_rate(device))
+    if inside > 1 and device.type == "cuda":
+        hardware = hardware._replace(node_gbit=_gbit(inside, 1, device))
+    return hardware._replace(link_gbit=_gbit(nodes, inside, device)) if nodes > 1 else hardware
+
+
+def measure(device: torch.device, bf16: bool) -> Hardware:
+    """This job's slowest rank and links, in under a second. All ranks must call it together."""
+    return _measured(dist.group.WORLD, node_ranks(), device, bf16)

@@ -1,0 +1,63 @@
+"""A recipe as the cost model sees it, and the layout that a job takes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from pmoe.data.info import DataInfo
+from pmoe.engine.checkpoints.checkpoint import shape_of
+from pmoe.engine.config.layout import check_expert_ranks
+from pmoe.engine.config.sections import Config
+from pmoe.engine.parallel.planning.choice import fastest, has_fused_attention, inside_a_node, shared_factor
+from pmoe.engine.parallel.planning.cost import Update
+from pmoe.engine.parallel.planning.workload import Workload, meta_copy, trace
+from pmoe.engine.runtime.world import World
+from pmoe.engine.training.optimizer import moment_names
+from pmoe.engine.training.task import Task, make_task
+from pmoe.models.networks.build import build, create
+
+
+def update_of(config: Config) -> Update:
+    train = config.train
+    return Update(len(moment_names(config.optim)), train.ema > 0, config.parallel.zero, train.accumulate)
+
+
+def micro_batch(config: Config, ranks: int) -> int:
+    return config.train.batch_size // (config.train.accumulate * ranks)
+
+
+def _forward(task: Task, info: DataInfo, images: int, device: str = "meta") -> Callable[[nn.Module], object]:
+    x = torch.zeros(images, *shape_of(info)[:3], device=device)
+    zeros_B = torch.zeros(images, dtype=torch.int64, device=device)
+    return lambda network: task.loss(network.train(), x, task.targets(zeros_B), zeros_B)
+
+
+def workload_of(config: Config, info: DataInfo, images: int, device_type: str) -> Workload:
+    """For this many images in one rank's micro-batch."""
+    how = config.train.precision == "bf16", has_fused_attention(device_type)
+    recipe, task = (config.model, config.moe, shape_of(info), config.run.seed), make_task(config, info)
+    with torch.device("meta" if config.model.builds_on_meta else "cpu"):
+        network = create(*recipe)
+    try:
+        return trace(meta_copy(network), _forward(task, info, images), *how)
+    except (RuntimeError, TypeError):
+        # A user's own code may read values, which the meta device does not have.
+        return trace(build(*recipe), _forward(task, info, images, "cpu"), *how)
+
+
+def fixed_expert_ranks(network: nn.Module, config: Config, world: World) -> int:
+    """Those that were asked for, or else the most inside a node. All ranks must call it together."""
+    check_expert_ranks(experts := shared_factor(network), config.parallel.expert_ranks, world.size)
+    return config.parallel.expert_ranks or inside_a_node(network) if experts else 1
+
+
+def choose_expert_ranks(
+    network: nn.Module, config: Config, info: DataInfo, world: World, task: Task | None, quiet: bool
+) -> int:
+    """For training. All ranks must call it together."""
+    # With local BatchNorm the layout changes the result, which must not depend on a measurement.
+    if config.parallel.expert_ranks or config.parallel.batch_norm == "local":
+        return fixed_expert_ranks(network, config, world)
+    forward = _forward(task or make_task(config, info), info, micro_batch(config, world.size))
+    return fastest(network, forward, world.device, config.train.precision == "bf16", update_of(config), quiet)
