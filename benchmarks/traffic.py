@@ -28,7 +28,8 @@ def run(device: torch.device) -> Iterator[Row]:
         return
     case = CASES["fine"]
     config = recipe(case, "model.depth=4", "train.precision=bf16", "parallel.expert_ranks=8")
-    dataset, row = images_for(config, case), {}
+    dataset = images_for(config, case)
+    row: Row = {"case": "many small, 2 x 4 ranks"}
     steps: dict[str, Work] = {
         "ours": TrainingStep(config, dataset),
         "peer": deepspeed_step(config, shape_of(dataset.info), case, Tuning(8, bf16_wire=True)),
@@ -37,4 +38,4 @@ def run(device: torch.device) -> Iterator[Row]:
         step()
         before = _sent_mb()
         row |= {f"{name}_ms": 1000 * timed(step, device), f"{name}_mb": _sent_mb() - before}
-    yield {"case": "many small, 2 x 4 ranks", **row}
+    yield row

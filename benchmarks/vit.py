@@ -9,7 +9,7 @@ import torch
 from benchmarks.layer import CASES, GPU_CASES, Case
 from benchmarks.peers import Tuning, deepspeed_step
 from benchmarks.timing import Row, interleaved
-from benchmarks.work import TrainingStep, joined, random_images
+from benchmarks.work import TrainingStep, Work, joined, random_images
 from pmoe.data.loading.dataset import Dataset
 from pmoe.engine.checkpoints.checkpoint import shape_of
 from pmoe.engine.config.recipe import load_recipe
@@ -37,7 +37,7 @@ def compare(name: str, case: Case) -> Row:
     config, device, tuning = recipe(case), joined().device, Tuning(joined().size)
     dataset = images_for(config, case)
     peer = partial(deepspeed_step, config, shape_of(dataset.info), case)
-    steps = {"ours": TrainingStep(config, dataset), "peer": peer(tuning)}
+    steps: dict[str, Work] = {"ours": TrainingStep(config, dataset), "peer": peer(tuning)}
     if device.type == "cuda":
         steps["ours_cuda_graphs"] = TrainingStep(recipe(case, "train.cuda_graphs=true"), dataset)
         steps["peer_compiled"] = peer(tuning._replace(compiled=True))

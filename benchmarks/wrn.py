@@ -67,7 +67,7 @@ def run(device: torch.device) -> Iterator[Row]:
             "cifar10-wrn-pmoe", [*design, f"train.batch_size={images}", "train.steps=100000"]
         )
         batch = _maps(device, images, 3, side, side)
-        steps = {
+        steps: dict[str, Work] = {
             "ours": TrainingStep(config, random_images(config, side)),
             "peer": _masked_step(moe, batch, False),
             "peer_compiled": _masked_step(moe, batch, True),

@@ -114,9 +114,16 @@ def mixup(x: Tensor, own_B: Tensor) -> Tensor:
 
 class Augment:
     def __init__(self, config: DataConfig, info: DataInfo, device: torch.device | str = "cpu") -> None:
-        """Batches on another `device` work too, at the price of a copy for mixup."""
+        """Uncompiled it also takes batches that are not on `device`."""
         self.config, self.info = config, info
         self.shares = _beta_quantiles(config.mixup).to(device) if config.mixup else None
+        self.randaugment = None
+        if config.randaugment:
+            # torchvision takes over a second to import.
+            from pmoe.data.randaugment import RandAugment
+
+            size = info.height, info.width
+            self.randaugment = RandAugment(config.randaugment, config.magnitude, size, device)
 
     def __call__(self, images: Tensor, labels: Tensor, seeds_B: Tensor) -> tuple[Tensor, Tensor]:
         """Normalised images, and their labels. Mixup blends those too, with classes as probabilities."""
@@ -127,11 +134,8 @@ class Augment:
             images = random_crop(images, config.crop, seeds_B)
         if config.flip:
             images = random_flip(images, seeds_B)
-        if config.randaugment:
-            # torchvision takes over a second to import.
-            from pmoe.data.randaugment import randaugment
-
-            images = randaugment(images, config.randaugment, config.magnitude, seeds_B, RANDAUGMENT)
+        if self.randaugment:
+            images = self.randaugment(images, seeds_B, RANDAUGMENT)
         images = normalise(images, info)
         if self.shares is None:
             return images, labels

@@ -66,7 +66,9 @@ class Storage:
     def forget(self, file: StoredFile) -> None:
         """Drops a damaged copy from the cache, so that the next run fetches it anew."""
         if self.address(file.name).scheme:
-            (self.cache / f"{file.sha256}.shard").unlink(missing_ok=True)
+            # Or another thread could list it as it makes room, and then miss it.
+            with FileLock(self.cache / "evict.lock"):
+                (self.cache / f"{file.sha256}.shard").unlink(missing_ok=True)
 
     @cached_property
     def cache(self) -> Path:

@@ -17,7 +17,7 @@ from pmoe.models.context import Group
 _UNDER_WAY: dict[int, AllToAll] = {}
 traffic = {"bytes": 0}
 """What this rank's all-to-alls have sent so far."""
-_OP: dict[str, Any] = {"mutates_args": (), "tags": (torch.Tag.cudagraph_unsafe,)}
+_OP: dict[str, Any] = {"mutates_args": (), "tags": (torch.Tag.cudagraph_unsafe, torch.Tag.flexible_layout)}
 """A CUDA graph would replay an op's kernels without its bookkeeping, so Inductor captures around these."""
 
 

@@ -97,8 +97,8 @@ class AllToAllDispatcher(Dispatcher):
         ]
         returned = []
         for patches, values in zip(sent, zip(*fields, strict=True), strict=True):
-            part = type(plan)(*[None if value is None else _by_expert(value) for value in values])
-            y_GSD = serve(patches.wait().flatten(0, 1), part)
+            part: list[Any] = [None if value is None else _by_expert(value) for value in values]
+            y_GSD = serve(patches.wait().flatten(0, 1), type(plan)(*part))
             returned.append(group.all_to_all(y_GSD.unflatten(0, (group.size, -1))))
         mark_wait(returned[-1].ticket)
         return _joined([transfer.wait().sum(0, dtype=x_GSD.dtype) for transfer in returned], 0)

@@ -33,6 +33,7 @@ class AllToAll:
 
     def __init__(self, outbox_R: Tensor, group: dist.ProcessGroup, tag: int = 0) -> None:
         self.outbox_R, self.inbox_R = outbox_R, torch.empty_like(outbox_R)
+        self.requests: list[Any]
         if is_native(group, outbox_R.device):
             self.requests = [dist.all_to_all_single(self.inbox_R, outbox_R, group=group, async_op=True)]
         else:

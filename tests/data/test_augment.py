@@ -41,7 +41,7 @@ def test_a_rows_augmentation_does_not_depend_on_the_other_rows(options):
 
 @pytest.mark.parametrize("options", ALL)
 def test_compiled_augmentation_is_one_graph_with_the_same_pixels(options):
-    augment = Augment(DataConfig(**options | {"randaugment": options.get("randaugment", 0) // 2}), INFO)
+    augment = Augment(DataConfig(**options), INFO)
     compiled = torch.compile(augment, fullgraph=True, dynamic=False, backend="aot_eager")
     torch.testing.assert_close(compiled(IMAGES, LABELS, keys(64)), augment(IMAGES, LABELS, keys(64)))
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pmoe.engine.config.keys import FIELDS, keys_of
-from pmoe.engine.config.layout import batch_rows, expert_ranks
+from pmoe.engine.config.layout import batch_rows, check_expert_ranks
 from pmoe.engine.config.recipe import SHIPPED, load_recipe, make_config
 from pmoe.engine.config.schedule import Schedule
 from pmoe.errors import UserError
@@ -102,11 +102,9 @@ def test_a_mistake_is_reported_before_torch_is_imported():
     assert result.stderr == "pmoe: unknown key optim.rl; did you mean optim.lr or optim.clip?\n"
 
 
-def test_expert_groups_stay_inside_a_node_and_impossible_layouts_list_possible_ones():
-    assert expert_ranks(8, None, 16, 4) == 4
-    assert expert_ranks(6, None, 4, 4) == 2
+def test_impossible_layouts_list_possible_ones():
     with pytest.raises(UserError, match=r"moe.experts=4 cannot be split .*=3; use 1, 2 or 4"):
-        expert_ranks(4, 3, 4, 4)
+        check_expert_ranks(4, 3, 4)
     with pytest.raises(UserError, match=r"train.batch_size=32 .* 3 ranks.* 30 or 33"):
         batch_rows(load_recipe("tiny-vit"), 0, 3)
 

@@ -14,6 +14,7 @@ from pmoe.engine.monitoring import metrics
 from tests.jobs import Job, Rank, run_job
 
 QUICK = ("train.steps=4", "train.batch_size=16", "data.test_samples=20")
+SHARDED = "parallel.expert_ranks=2"
 ENDLESS = ("train.steps=100000", "eval.every=0")
 
 
@@ -21,8 +22,13 @@ def argv(run, *overrides):
     return ["train", "tiny-vit", f"run.dir={run}", *QUICK, *overrides]
 
 
+def _layout(ranks):
+    """Left to choose, a job would replicate experts as small as these. A later override wins."""
+    return [] if (ranks if isinstance(ranks, int) else len(ranks)) % 2 else [SHARDED]
+
+
 def train(run, *overrides, ranks=1):
-    return run_job(argv(run, *overrides), ranks)
+    return run_job(argv(run, *_layout(ranks), *overrides), ranks)
 
 
 def trained(run, *overrides, ranks=1):
@@ -32,7 +38,7 @@ def trained(run, *overrides, ranks=1):
 
 
 def endless(run, *overrides, ranks=2):
-    return Job(argv(run, *ENDLESS, *overrides), ranks)
+    return Job(argv(run, *_layout(ranks), *ENDLESS, *overrides), ranks)
 
 
 def recipe(run, line, *overrides):

@@ -7,7 +7,7 @@ import pytest
 
 from pmoe.engine.training.adapter import Engine
 from tests.jobs import Rank, run_job
-from tests.launch.runs import QUICK, contents, the_message, trained
+from tests.launch.runs import QUICK, SHARDED, contents, the_message, trained
 
 
 def check(run, *words, ranks=2, recipe="tiny-vit"):
@@ -57,7 +57,7 @@ def scale_expert_gradients_by_the_expert_ranks():
 
 
 def test_wrong_expert_gradients_on_one_rank_are_found(tmp_path):
-    ended = check(tmp_path, ranks=[Rank(), Rank(before=scale_expert_gradients_by_the_expert_ranks)])
+    ended = check(tmp_path, SHARDED, ranks=[Rank(), Rank(before=scale_expert_gradients_by_the_expert_ranks)])
     assert "gradients of the experts differ" in the_message(ended)
 
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.jobs import Rank, free_port, run_job, wait_for
-from tests.launch.runs import ENDLESS, argv, losses, saved_steps, trained
+from tests.launch.runs import ENDLESS, SHARDED, argv, losses, saved_steps, trained
 from tests.namespaces import ADDRESSES, Unavailable, two_nodes
 
 BIN = Path(sys.executable).parent
@@ -91,7 +91,7 @@ def job(tmp_path):
 
 
 def test_local_ranks_say_nothing_but_progress_and_listen_on_the_loopback_only(job, alone):
-    job.start("pmoe", *argv(job.run, *ENDLESS), "--ranks", 2)
+    job.start("pmoe", *argv(job.run, SHARDED, *ENDLESS), "--ranks", 2)
     job.until(lambda: losses(job.run))
     sockets = [each for process in job.alive() for each in process.net_connections()]
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
@@ -103,7 +103,9 @@ def test_local_ranks_say_nothing_but_progress_and_listen_on_the_loopback_only(jo
 
 def test_mpiexec(job, alone):
     pytest.importorskip("mpi4py")
-    job.start("mpiexec", "-launcher", "fork", "-iface", "lo", "-n", 2, "pmoe", *argv(job.run, *ENDLESS))
+    job.start(
+        "mpiexec", "-launcher", "fork", "-iface", "lo", "-n", 2, "pmoe", *argv(job.run, SHARDED, *ENDLESS)
+    )
     job.stop()
     assert (losses(job.run)[:STEPS], job.layout()) == (alone, (2, 2))
 
@@ -117,7 +119,7 @@ def test_the_deepspeed_launcher(job, alone):
         free_port(),
         "--module",
         "pmoe",
-        *argv(job.run, *ENDLESS),
+        *argv(job.run, SHARDED, *ENDLESS),
     )
     job.stop()
     assert (losses(job.run)[:STEPS], job.layout()) == (alone, (2, 2))
@@ -133,13 +135,14 @@ def test_slurm_s_variables_for_two_nodes_of_two(tmp_path, alone):
     }
     ranks = [Rank(shared | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank % 2)}) for rank in range(4)]
     job = Launched(tmp_path)
-    assert run_job(argv(job.run), ranks).codes == [0] * 4
+    # With this key the experts go over the ranks of one node, which shows that those were found.
+    assert run_job(argv(job.run, "parallel.batch_norm=local"), ranks).codes == [0] * 4
     assert (losses(job.run), job.layout()) == (alone, (4, 2))
 
 
 def test_torchrun_restarts_a_job_whose_rank_was_killed(job, alone):
     torchrun = "torchrun", "--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"
-    job.start(*torchrun, "-m", "pmoe", *argv(job.run, *ENDLESS, "checkpoint.every=2"))
+    job.start(*torchrun, "-m", "pmoe", *argv(job.run, SHARDED, *ENDLESS, "checkpoint.every=2"))
     job.until(lambda: saved_steps(job.run))
     job.launchers[0].children()[-1].kill()
     job.until(lambda: f"resuming {job.run} at step" in job.log.read_text())
@@ -155,14 +158,15 @@ def test_elastic_torchrun_across_two_nodes(job, nodes, alone):
         options = "--nnodes=2", f"--rdzv-conf=is_host={address == ADDRESSES[0]}", *meeting
         job.start(*node, "torchrun", *options, "-m", "pmoe", *argv(job.run, *ENDLESS))
     job.stop()
-    assert (losses(job.run)[:STEPS], job.layout()) == (alone, (2, 1))
+    assert (losses(job.run)[:STEPS], job.layout()[0]) == (alone, 2)
+    assert "Gbit/s between nodes" in job.log.read_text()
 
 
 def test_the_deepspeed_launcher_across_two_nodes(job, nodes, alone, tmp_path):
     (tmp_path / "hosts").write_text("".join(f"{address} slots=1\n" for address in ADDRESSES))
     for number, node in enumerate(nodes):
         options = "--hostfile=hosts", "--no_ssh", f"--node_rank={number}", f"--master_addr={ADDRESSES[0]}"
-        job.start(*node, "deepspeed", *options, "--module", "pmoe", *argv(job.run, "parallel.expert_ranks=2"))
+        job.start(*node, "deepspeed", *options, "--module", "pmoe", *argv(job.run, SHARDED))
     assert [launcher.wait() for launcher in job.launchers] == [0, 0], job.log.read_text()
     assert (losses(job.run), job.layout()) == (alone, (2, 2))
 

@@ -37,8 +37,8 @@ def training_metrics(run):
     ("ranks", "line"),
     [
         (1, VIT),
-        (2, f"{VIT} parallel.zero=1 train.accumulate=2"),
-        (2, f"{VIT} parallel.zero=2 train.precision=bf16"),
+        (2, f"{VIT} parallel.zero=1 train.accumulate=2 parallel.expert_ranks=2"),
+        (2, f"{VIT} parallel.zero=2 train.precision=bf16 parallel.expert_ranks=2"),
         (4, f"{WRN} parallel.zero=2 parallel.expert_ranks=2"),
     ],
     ids=["alone", "ZeRO 1", "bf16", "WRN"],

@@ -55,12 +55,14 @@ def own_objects(world, folder, workers, stop_at):
         Kept(stop_at),
         (*QUICK, f"run.dir={folder}", f"data.workers={workers}", "train.ema=0.5"),
     )
+    keys += (f"parallel.expert_ranks={world.size}",)
     handler, generator = signal.getsignal(signal.SIGINT), torch.get_rng_state()
     if stop_at:
         with pytest.raises(pmoe.Stopped, match="saved step"):
             pmoe.train("tiny-vit", *keys, model=model, dataset=Digits(), loggers=[logger])
     result = pmoe.train("tiny-vit", *keys, model=model, dataset=Digits(), loggers=[logger])
     assert signal.getsignal(signal.SIGINT) is handler and torch.equal(torch.get_rng_state(), generator)
+    assert model.training
     with pytest.raises(pmoe.UserError, match=r"cannot resume .* model.kind=<python Tiny"):
         pmoe.train("tiny-vit", *keys, model=Tiny(experts=2), dataset=Digits())
     with pytest.raises(pmoe.UserError, match=r"cannot resume .* with other data"):

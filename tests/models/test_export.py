@@ -170,7 +170,7 @@ def test_a_changed_export_gets_a_message(tmp_path, old, new, message):
 
 
 def test_the_example_network_trains_on_two_ranks_and_opens_only_with_trust(tmp_path):
-    line = f"{ROOT}/examples/own_model.yaml train.steps=40 run.dir={tmp_path}/run"
+    line = f"{ROOT}/examples/own_model.yaml train.steps=40 parallel.expert_ranks=2 run.dir={tmp_path}/run"
     run_ranks(2, train_all, line)
     assert metrics.read(tmp_path / "run")[-1]["eval/accuracy"] > 0.6
 

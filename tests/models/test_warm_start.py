@@ -151,7 +151,7 @@ def test_ranks_upcycle_their_own_experts_and_a_resume_needs_no_source(tmp_path):
     line = f"{HF_VIT} data.pad_to=null data.crop=0 data.resize=8 train.steps=4 train.init={source}"
     line += " parallel.zero=2"
     run_ranks(1, train_all, f"{line} run.dir={tmp_path}/whole")
-    run_ranks(2, train_all, f"{line} run.dir={tmp_path}/cut train.stop_at=2")
+    run_ranks(2, train_all, f"{line} run.dir={tmp_path}/cut train.stop_at=2 parallel.expert_ranks=2")
     shutil.rmtree(source)
     run_ranks(1, train_all, f"{line} run.dir={tmp_path}/cut")
     whole, cut = ([row["train/loss"] for row in metrics.read(tmp_path / name)] for name in ("whole", "cut"))

@@ -125,7 +125,8 @@ def trace(
         layer.router.config = layer.router.config.balanced()
     owners = {module: meta_copy(module) for module in model.modules() if isinstance(module, Experts)}
     sharded = {parameter for owner in owners for parameter in owner.parameters()}
-    unseen, before = set(model.parameters()), {}
+    unseen = set(model.parameters())
+    before: dict[str, int] = {}
 
     def newly_used(parameters: Iterable[nn.Parameter]) -> int:
         new = unseen.intersection(parameters)
@@ -141,7 +142,7 @@ def trace(
         else:
             workload.stages[-1].dense_size += newly_used(module.parameters(recurse=False))
 
-    def leave(experts: nn.Module, inputs: Any, y: Tensor) -> None:
+    def leave(experts: Any, inputs: Any, y: Tensor) -> None:
         stage, flops = workload.stages[-1], counter.get_total_flops() - before["flops"]
         stage.dense_flops = before["flops"] - workload.flops // 3
         # Inside a checkpoint, its own hooks take what autograd saves.
