@@ -1,6 +1,7 @@
 """Mixture-of-experts layers for any PyTorch model, with sharded experts, and a trainer built on them."""
 
 import importlib
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,9 @@ if TYPE_CHECKING:
     from pmoe.models.routers.top_k import TopK as TopK
     from pmoe.models.step import Dropout as Dropout
     from pmoe.models.upcycling import upcycle as upcycle
+
+# Gradients and all-to-alls are in flight together, which without this can deadlock. NCCL reads it only once.
+os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 
 # Each is imported when it is first used, so that the command line starts without torch.
 _NAMES = {

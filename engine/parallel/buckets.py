@@ -64,6 +64,13 @@ class BackwardPass:
         while self.waiting and all(each in self.arrived for each in self.waiting[0].parameters):
             self.start(self.waiting.popleft())
 
+    def start_waiting(self, trained: set[nn.Parameter]) -> None:
+        """The buckets that a missing gradient has held back."""
+        while self.waiting:
+            bucket = self.waiting.popleft()
+            if left := [parameter for parameter in bucket.parameters if parameter in trained]:
+                self.start(bucket._replace(parameters=left))
+
     @torch.no_grad()
     @record_function("pmoe.gradient_reduction")
     def start(self, bucket: Bucket) -> None:
@@ -121,7 +128,7 @@ class Reducer:
 
     def __init__(self, model: nn.Module, context: ParallelContext, keep: Keep | None = None) -> None:
         self.model, self.context, self.keep = model, context, keep
-        self.enabled, self.bf16 = True, False
+        self.enabled, self.bf16, self.overlaps = True, False, True
         self.dense_levels, self.expert_levels = gradient_levels(1), gradient_levels(context.experts.size)
         self.current: weakref.ref[BackwardPass] | None = None
         self.trained: list[nn.Parameter] = []
@@ -146,15 +153,12 @@ class Reducer:
             owners = [module for module in self.model.modules() if isinstance(module, Experts)]
             self.trained, self.experts = trained, {p for owner in owners for p in owner.parameters()}
         self.finish(backward, trained)
-        if has_changed:
+        if has_changed and self.overlaps:
             self.buckets = self._pack(self._agreed_order(backward))
 
     def finish(self, backward: BackwardPass, parameters: Sequence[nn.Parameter]) -> None:
         """Averages those of the parameters that are left, and waits for all."""
-        wanted = set(parameters)
-        for bucket in backward.waiting:
-            if left := [parameter for parameter in bucket.parameters if parameter in wanted]:
-                backward.start(bucket._replace(parameters=left))
+        backward.start_waiting(set(parameters))
         backward.wait()
         backward.grown.clear()
         for bucket in self._pack([p for p in parameters if p not in backward.started]):

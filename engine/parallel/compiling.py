@@ -16,10 +16,17 @@ def _split_graph(part_bytes: int) -> bool:
     from torch._dynamo.backends.distributed import DDPOptimizer
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
+    class Splitter(DDPOptimizer):
+        def add_param(self, bucket: Any, param: Any, name: str) -> None:
+            """Torch counts a weight's storage, which under ZeRO is that of all weights."""
+            size = bucket.size
+            super().add_param(bucket, param, name)
+            bucket.size = size + param.numel() * param.element_size()
+
     output: Any = InstructionTranslator.current_tx().output
     is_split = isinstance(getattr(output.compiler_fn, "__self__", None), DDPOptimizer)
     if torch.is_grad_enabled() and torch._dynamo.config.optimize_ddp and not output.export and not is_split:
-        output.compiler_fn = DDPOptimizer(part_bytes, output.compiler_fn, part_bytes).compile_fn
+        output.compiler_fn = Splitter(part_bytes, output.compiler_fn, part_bytes).compile_fn
     return True
 
 

@@ -32,11 +32,6 @@ def _job() -> _Job:
     return _JOBS.setdefault(dist.group.WORLD, _Job())
 
 
-def order_launches() -> None:
-    """NCCL's remedy for a deadlock of two communicators that are in flight together, as any overlap has."""
-    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-
-
 def this_node(rank: int) -> tuple[str, str]:
     """The host, and what tells apart a launcher's nodes on one host."""
     first_on_node = rank - int(os.environ.get("LOCAL_RANK", rank))
@@ -69,7 +64,6 @@ def strided_group(size: int, stride: int = 1, use: str = "model") -> TorchGroup:
     """
     groups, key = _job().groups, (size, stride, use)
     if key not in groups:
-        order_launches()
         table = torch.arange(dist.get_world_size(), device="cpu").view(-1, size, stride).mT.flatten(0, 1)
         made = dist.new_subgroups_by_enumeration(table.tolist())[0]
         groups[key] = TorchGroup.of(cast(dist.ProcessGroup, made))

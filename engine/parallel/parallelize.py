@@ -38,6 +38,7 @@ def parallelize(
     *,
     example: Any = None,
     bf16_gradients: bool | None = None,
+    find_unused_parameters: bool = False,
     mesh: DeviceMesh | None = None,
     **fsdp: Any,
 ) -> ModelT:
@@ -55,6 +56,8 @@ def parallelize(
         example: One rank's batch, as the model's argument, or a tuple or dict of them. Only shapes are read.
         bf16_gradients: Whether fp32 gradients travel as bf16; they are added in fp32. Default: whenever the
             model runs under bf16 autocast.
+        find_unused_parameters: Send gradients only after backward. On NCCL, with sharded experts, a model
+            needs this if its passes use different parameters.
         mesh: For FSDP2: a mesh of all ranks, replicas by expert ranks. The experts are then also sharded over
             their replicas. Call `fully_shard` on the blocks and the model afterwards.
         **fsdp: With a mesh, the options of `fully_shard` for the experts, such as `mp_policy`.
@@ -79,7 +82,7 @@ def parallelize(
             _fully_shard(layer.experts, mesh, fsdp)
         if context.experts.size > 1:
             mark_as_sharded(layer.experts)
-    setattr(model, ATTRIBUTE, ModelReducer(model, context, bf16_gradients))
+    setattr(model, ATTRIBUTE, ModelReducer(model, context, bf16_gradients, not find_unused_parameters))
     # FSDP2 reduces a block's gradients as soon as its inputs have theirs.
     if mesh is None:
         delay_weight_gradients(model)

@@ -15,6 +15,7 @@ from pmoe.engine.parallel.buckets import BackwardPass, Reducer
 from pmoe.engine.parallel.compiling import part_bytes, split_graph
 from pmoe.engine.parallel.groups import torch_group
 from pmoe.engine.parallel.optimizer_state import watch_optimizers_of
+from pmoe.engine.parallel.transport import is_native
 from pmoe.errors import UserError
 from pmoe.models.context import ParallelContext
 from pmoe.models.layer import moe_layers
@@ -35,8 +36,11 @@ def _attach(number: int) -> bool:
 class ModelReducer(Reducer):
     """Lives on the model, and is copied with it."""
 
-    def __init__(self, model: nn.Module, context: ParallelContext, bf16_gradients: bool | None) -> None:
+    def __init__(
+        self, model: nn.Module, context: ParallelContext, bf16_gradients: bool | None, overlaps: bool
+    ) -> None:
         super().__init__(model, context)
+        self.overlaps = overlaps
         self.bf16, self.follows_autocast = bool(bf16_gradients), bf16_gradients is None
         self.enabled, self.passes = context.world.size > 1, 0
         self.part_bytes = part_bytes(model) if self.enabled else 0
@@ -87,23 +91,45 @@ class ModelReducer(Reducer):
         if not parameters:
             return
         self.passes += 1
+        self._check_order(backward)
+        has_gradient = [parameter.grad is not None for parameter in parameters]
+        # Before any other collective, as another rank may have started them already.
+        backward.start_waiting(set(parameters))
         dense = [parameter for parameter in parameters if parameter not in self.experts]
         # In passes 1, 2, 4 and so on, which costs nothing in the long run.
         if self.passes.bit_count() == 1:
             self._check_agreement(dense)
-        used, overflow = self._survey(parameters)
+        used, overflow = self._survey(parameters, has_gradient)
         super().finish(backward, used)
+        for parameter in set(parameters).difference(used):
+            parameter.grad = None
         for kind in ([p for p in used if p not in self.experts], [p for p in used if p in self.experts]):
             for gradient in (parameter.grad for parameter in kind[:1] if parameter.grad is not None):
                 gradient[(0,) * gradient.ndim].add_(overflow)
 
-    def _survey(self, parameters: Sequence[nn.Parameter]) -> tuple[list[nn.Parameter], Tensor]:
+    def _check_order(self, backward: BackwardPass) -> None:
+        """NCCL needs one order on all ranks, and a bucket that is held back falls behind the all-to-alls."""
+        held = (parameter for bucket in backward.waiting for parameter in bucket.parameters)
+        missing = next((p for p in held if p.requires_grad and p not in backward.arrived), None)
+        if missing is None or self.context.experts.size == 1:
+            return
+        if is_native(torch_group(self.context.world), missing.device):
+            raise UserError(
+                f"{self._name(missing)} got no gradient in this pass, but did in the first, and the ranks "
+                "could deadlock; call pmoe.parallelize with find_unused_parameters=True"
+            )
+
+    def _name(self, parameter: nn.Parameter) -> str:
+        return next((name for name, p in self.model.named_parameters() if p is parameter), "a parameter")
+
+    def _survey(
+        self, parameters: Sequence[nn.Parameter], used: list[bool]
+    ) -> tuple[list[nn.Parameter], Tensor]:
         """The parameters that any rank used. The others keep no gradient, as in one process.
 
         Also NaN if any rank's experts overflowed, and else 0, so that a GradScaler skips the step on all
         ranks.
         """
-        used = [parameter.grad is not None for parameter in parameters]
         report = torch.tensor([*used, 0], dtype=torch.float32).to(parameters[0].device, non_blocking=True)
         if self.context.experts.size > 1:
             gradients = [p.grad for p in parameters if p in self.experts and p.grad is not None]
@@ -120,7 +146,7 @@ class ModelReducer(Reducer):
         bounds = torch.stack([norms, -norms])
         dist.all_reduce(bounds, dist.ReduceOp.MAX, torch_group(self.context.world))
         if (differing := (bounds.sum(0) > 1e-7 * bounds[0]).nonzero()).numel():
-            name = next(name for name, p in self.model.named_parameters() if p is dense[differing[0]])
+            name = self._name(dense[differing[0]])
             raise UserError(
                 f"the ranks hold different values of {name}. Clip with pmoe.clip_grad_norm_ alone, "
                 "as torch's and an optimizer's own see only one rank's experts; "

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 # With several under way, the link is busy while one is added up.
-_THREADS = ThreadPoolExecutor(3, "pmoe-reduce")
+_THREADS = ThreadPoolExecutor(8, "pmoe-reduce")
 
 
 def is_native(group: dist.ProcessGroup, device: torch.device) -> bool:
@@ -18,11 +18,10 @@ def is_native(group: dist.ProcessGroup, device: torch.device) -> bool:
     return device.type != "cpu" or not isinstance(group._get_backend(device), dist.ProcessGroupGloo)
 
 
-def _exchange(inbox_R: Tensor, outbox_R: Tensor, group: dist.ProcessGroup, tag: int) -> list[Any]:
-    """With each other rank. Receives go first, or a peer would hear of them only after the data."""
+def _with_others(post: Callable[..., Any], rows_R: Tensor, group: dist.ProcessGroup, tag: int) -> list[Any]:
+    """gloo sends once it has heard of the receive, and that word queues behind data. So receives go first."""
     others = [(group.rank() + offset) % group.size() for offset in range(1, group.size())]
-    receives = [group.recv([inbox_R[other]], other, tag) for other in others]
-    return receives + [group.send([outbox_R[other]], other, tag) for other in others]
+    return [post([rows_R[other]], other, tag) for other in others]
 
 
 class AllToAll:
@@ -37,23 +36,14 @@ class AllToAll:
         if is_native(group, outbox_R.device):
             self.requests = [dist.all_to_all_single(self.inbox_R, outbox_R, group=group, async_op=True)]
         else:
-            self.requests = _exchange(self.inbox_R, outbox_R, group, tag)
+            self.requests = _with_others(group.recv, self.inbox_R, group, tag)
+            self.requests += _with_others(group.send, outbox_R, group, tag)
             self.inbox_R[group.rank()] = outbox_R[group.rank()]
 
     def wait(self) -> Tensor:
         for request in self.requests:
             request.wait()
         return self.inbox_R
-
-
-def _all_gather(rows_R: Tensor, group: dist.ProcessGroup, tag: int) -> None:
-    """In place: each rank has its own row, and gets the others."""
-    mine = rows_R[group.rank()]
-    if is_native(group, rows_R.device):
-        group._allgather_base(rows_R.view(-1), mine).wait()
-    else:
-        for request in _exchange(rows_R, mine.expand_as(rows_R), group, tag):
-            request.wait()
 
 
 def _average(values: Tensor, levels: Sequence[dist.ProcessGroup], tag: int) -> None:
@@ -63,10 +53,19 @@ def _average(values: Tensor, levels: Sequence[dist.ProcessGroup], tag: int) -> N
     """
     group, *later = levels
     parts_R = values.view(group.size(), -1)
-    torch.mean(AllToAll(parts_R, group, tag).wait(), 0, out=parts_R[group.rank()])
+    mine, native = parts_R[group.rank()], is_native(group, values.device)
+    scattering = AllToAll(parts_R, group, 2 * tag)
+    # A rank sends its result only once it has our part, whose place is then free.
+    gathering = [] if native else _with_others(group.recv, parts_R, group, 2 * tag + 1)
+    torch.mean(scattering.wait(), 0, out=mine)
     if later:
-        _average(parts_R[group.rank()], later, tag)
-    _all_gather(parts_R, group, tag)
+        _average(mine, later, tag)
+    if native:
+        gathering.append(group._allgather_base(values, mine))
+    else:
+        gathering += _with_others(group.send, mine.expand_as(parts_R), group, 2 * tag + 1)
+    for request in gathering:
+        request.wait()
 
 
 @cache
@@ -88,6 +87,7 @@ def start_average(values: Tensor, levels: Sequence[dist.ProcessGroup], tag: int)
         return lambda: None
     stream = side_stream(values.device, "gradients")
     stream.wait_stream(torch.cuda.current_stream(values.device))
+    values.record_stream(stream)
     with torch.cuda.stream(stream):
         work()
     return stream.record_event().wait

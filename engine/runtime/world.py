@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from pmoe.engine.config.sections import ParallelConfig
-from pmoe.engine.parallel.groups import default_device_type, order_launches, set_node_ranks
+from pmoe.engine.parallel.groups import default_device_type, set_node_ranks
 from pmoe.engine.runtime import devices
 from pmoe.engine.runtime.backend_flags import tune
 from pmoe.engine.runtime.watchdog import meet_and_watch
@@ -98,7 +98,6 @@ def _connect(config: ParallelConfig) -> tuple[World, int]:
     os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
     # Its groups, and those of the experts, get torch's default timeouts.
     dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = patience
-    order_launches()
     if not adopted:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pmoe.models.experts.base import Experts, Init
-from pmoe.models.ops.fused_mlp import DERIVATIVES, Activation, FusedMlp
+from pmoe.models.ops.fused_mlp import DERIVATIVES, Activation, EarlyGradient, FusedMlp
 from pmoe.models.plan import Plan, Slots, split_evenly
 from pmoe.models.step import Dropout
 
@@ -145,10 +145,16 @@ class MlpExperts(Experts):
         if plain or not fusable or not isinstance(plan, Slots) or self.dropout.active:
             return super().serve(x_GSD, plan)
         patches, gate_LGC = x_GSD.shape[1], plan.gate_EGC.to(x_GSD.dtype)
-        *weights, b2 = self._weights(x_GSD)
-        y_TO = FusedMlp.apply(
-            x_GSD.flatten(0, 1), gate_LGC.flatten(1), *weights, self.activation, *plan.permutation(patches)
-        )
+        (w1, b1, w2, b2), permutation = self._weights(x_GSD), plan.permutation(patches)
+        inputs = x_GSD.flatten(0, 1), gate_LGC.flatten(1), w1, b1
+        # Where replicas average these weights' gradients, the link would wait for them.
+        if self.context.replicas.size > 1 and w2.requires_grad and not torch.compiler.is_compiling():
+            hidden: list[Tensor] = []
+            y_TO = FusedMlp.apply(*inputs, w2.detach(), self.activation, hidden, *permutation)
+            constants = gate_LGC.flatten(1).detach(), permutation.row_M, w1.detach(), *hidden
+            y_TO = EarlyGradient.apply(y_TO, self.usable(self.w2), *constants)
+        else:
+            y_TO = FusedMlp.apply(*inputs, w2, self.activation, None, *permutation)
         if b2 is not None:
             y_TO = torch.addmm(y_TO, plan.per_patch(gate_LGC, patches).flatten(1).T, b2)
         return y_TO.unflatten(0, (-1, patches))

@@ -8,7 +8,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pmoe.engine.parallel import buckets, graph_order, groups, transport
+import pmoe
+from pmoe.engine.parallel import buckets, graph_order, groups, reducer, transport
 from pmoe.engine.parallel.collectives import TorchGroup
 from pmoe.engine.parallel.late_gradients import delay_weight_gradients
 from pmoe.engine.parallel.planning.cost import Update, costs
@@ -130,6 +131,39 @@ def events_of_backward(world):
             loss.backward()
         texts.append(events.text)
     return texts
+
+
+class Branching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.moe, self.branch = pmoe.MoE(8, 8, experts=2), torch.nn.Linear(8, 8)
+
+    def forward(self, x, branches):
+        return self.branch(self.moe(x)) if branches else self.moe(x)
+
+
+def branch_on_one_rank(world):
+    """With collectives that block, which like NCCL's need one order on all ranks."""
+    buckets.BUCKET_VALUES["cpu"], gradients = 1, []
+    with (
+        patch.object(transport, "is_native", lambda *_: True),
+        patch.object(reducer, "is_native", lambda *_: True),
+    ):
+        for options in ({"expert_ranks": 1}, {"expert_ranks": 2, "find_unused_parameters": True}):
+            model = pmoe.parallelize(Branching(), **options)
+            for branches in (True, world.rank == 0, False):
+                model.zero_grad()
+                model(torch.ones(1, 4, 8), branches).sum().backward()
+                gradients.append(None if (grad := model.branch.bias.grad) is None else grad[0].item())
+        model = pmoe.parallelize(Branching(), expert_ranks=2)
+        model(torch.ones(1, 4, 8), True).sum().backward()
+        with pytest.raises(pmoe.UserError, match=r"branch\..* find_unused_parameters=True"):
+            model(torch.ones(1, 4, 8), False).sum().backward()
+    return gradients
+
+
+def test_a_parameter_that_only_some_ranks_use_cannot_deadlock():
+    assert run_ranks(2, branch_on_one_rank, timeout=60) == [[4, 2, None] * 2] * 2
 
 
 def both(world):

@@ -177,7 +177,7 @@ class CostModel:
             float(all_to_alls.sum()) / 1e6,
             float((gradients + gathered).sum()) / 1e6,
             float((all_to_alls + gradients + gathered)[1]) / 1e6,
-            1000 * (update.accumulate * alone + self._update_seconds()),
+            1000 * float(update.accumulate * alone + self._update_seconds()),
             1000 * float(update.accumulate * (sharded - alone)),
             1000 * float(reductions * (whole - sharded) + gathering),
         )
