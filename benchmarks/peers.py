@@ -108,9 +108,7 @@ def deepspeed_step(config: Config, shape: Shape, case: Case, tuning: Tuning) -> 
 def ddp(network: nn.Module) -> nn.Module:
     """With bf16 gradients, in buckets that are small enough to overlap."""
     megabytes = 25 if joined().device.type == "cuda" else 2
-    wrapped = DistributedDataParallel(
-        network, bucket_cap_mb=megabytes, gradient_as_bucket_view=True, broadcast_buffers=False
-    )
+    wrapped = DistributedDataParallel(network, bucket_cap_mb=megabytes, gradient_as_bucket_view=True)
     wrapped.register_comm_hook(None, bf16_compress_hook)
     return wrapped
 

@@ -16,6 +16,7 @@ from pmoe.engine.runtime.world import World
 from pmoe.engine.training.optimizer import moment_names
 from pmoe.engine.training.task import Task, make_task
 from pmoe.models.networks.build import build, create
+from pmoe.models.ops.bf16 import multiply_bf16_in_fp32
 
 
 def update_of(config: Config) -> Update:
@@ -56,8 +57,11 @@ def choose_expert_ranks(
     network: nn.Module, config: Config, info: DataInfo, world: World, task: Task | None, quiet: bool
 ) -> int:
     """For training. All ranks must call it together."""
+    # Already now, so that the measurement is of the matmuls that will run.
+    if (bf16 := config.train.precision == "bf16") and world.device.type == "cpu":
+        multiply_bf16_in_fp32()
     # With local BatchNorm the layout changes the result, which must not depend on a measurement.
     if config.parallel.expert_ranks or config.parallel.batch_norm == "local":
         return fixed_expert_ranks(network, config, world)
     forward = _forward(task or make_task(config, info), info, micro_batch(config, world.size))
-    return fastest(network, forward, world.device, config.train.precision == "bf16", update_of(config), quiet)
+    return fastest(network, forward, world.device, bf16, update_of(config), quiet)

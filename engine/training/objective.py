@@ -9,7 +9,6 @@ from pmoe.engine.runtime.world import World
 from pmoe.engine.training.task import Loss
 from pmoe.errors import UserError
 from pmoe.models.layer import allow_checkpointing_under_compile, moe_layers, summed_aux_loss
-from pmoe.models.ops.bf16 import multiply_bf16_in_fp32
 
 
 class Objective(nn.Module):
@@ -20,8 +19,6 @@ class Objective(nn.Module):
         self.network, self.layers = network, list(moe_layers(network).values())
         self.device_type, self.bf16 = world.device.type, train.precision == "bf16"
         self.part_bytes = part_bytes(network) if world.size > 1 else 0
-        if self.bf16 and self.device_type == "cpu":
-            multiply_bf16_in_fp32()
         self.mean_loss = self._mean_loss
         static = all(layer.config.static_shapes for layer in self.layers)
         by_default = train.cuda_graphs or (self.device_type == "cuda" and static)

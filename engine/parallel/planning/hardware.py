@@ -8,12 +8,11 @@ from typing import NamedTuple
 import psutil
 import torch
 import torch.distributed as dist
+from torch.nn import functional as F
 
 from pmoe.engine.parallel.groups import node_ranks, strided_group, torch_group
 from pmoe.engine.parallel.transport import AllToAll
 
-MATMUL_SHARE = 0.4
-"""Of the rate of one large matmul, which forward and backward sustain."""
 SECONDS = 0.03
 """A measurement doubles its work until it takes this long, or is as large as it may be."""
 
@@ -35,8 +34,8 @@ class Hardware(NamedTuple):
     """What starting and finishing a transfer costs, whatever its size."""
 
 
-H100 = Hardware("cuda", 989 * MATMUL_SHARE, 80, 2500, 3600, 400, 0.03)
-"""From NVIDIA's data sheets, with NVLink and a port for each GPU."""
+H100 = Hardware("cuda", 0.4 * 989, 80, 2500, 3600, 400, 0.03)
+"""From NVIDIA's data sheets, with NVLink and a port for each GPU, at 40% of the peak."""
 
 
 def cpu(ranks_on_host: int) -> Hardware:
@@ -80,11 +79,22 @@ def _gbit(size: int, stride: int, device: torch.device) -> float:
 
 
 def _tflops(device: torch.device, bf16: bool) -> float:
-    def prepare(side: int) -> Callable[[], float]:
-        square = torch.ones(side, side, dtype=torch.bfloat16 if bf16 else None, device=device)
-        return lambda: 2 * side * (square @ square).numel()
+    """Of a block's MLP in forward and backward. A bare matmul's rate says little of the work around it."""
+    width = 1024 if device.type == "cuda" else 256
+    weight = torch.zeros(4 * width, width, device=device, requires_grad=True)
 
-    return MATMUL_SHARE * _rate(prepare, range(8, 14 if device.type == "cuda" else 11), device) / 1e12
+    def prepare(rows: int) -> Callable[[], float]:
+        x = torch.zeros(rows, width, device=device, requires_grad=True)
+
+        def passes() -> float:
+            with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+                y = x + F.gelu(F.linear(F.layer_norm(x, (width,)), weight)) @ weight
+            torch.autograd.grad(y, (x, weight), x)
+            return 3 * 4 * rows * weight.numel()
+
+        return passes
+
+    return _rate(prepare, range(9, 17 if device.type == "cuda" else 13), device) / 1e12
 
 
 def memory_rate(device: torch.device) -> float:
