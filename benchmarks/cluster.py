@@ -31,7 +31,7 @@ from pmoe.models.config import expert_group_sizes
 from pmoe.studies.scaling.layouts import Job, fitted, table
 
 MBITS = (200, 800, 0)
-UNTUNED, UNTUNED_MBIT = Case(16, 384, 4, images=24, width=256), 120
+UNTUNED, UNTUNED_MBIT = Case(12, 512, 3, images=40, width=128), 90
 """Nothing was tuned to these."""
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from pmoe.engine.parallel.groups import node_ranks, strided_group, torch_group
 from pmoe.engine.parallel.transport import AllToAll
 
+Clock = Callable[[], float]
 SECONDS = 0.03
 """A measurement doubles its work until it takes this long, or is as large as it may be."""
 
@@ -27,7 +28,7 @@ class Hardware(NamedTuple):
     memory_gb_per_s: float
     """Which binds the optimizer."""
     node_gbit: float
-    """To the other ranks of its node, in each direction."""
+    """To the other ranks of its node, in each direction. On CPU it is what a core can send, to anywhere."""
     link_gbit: float
     """The same to other nodes."""
     transfer_ms: float
@@ -51,23 +52,28 @@ def _slowest(value: float, device: torch.device) -> float:
     return float(largest)
 
 
-def _rate(prepare: Callable[[int], Callable[[], float]], sizes: range, device: torch.device) -> float:
+def _rate(
+    prepare: Callable[[int], Callable[[], float]],
+    sizes: range,
+    device: torch.device,
+    clock: Clock = time.perf_counter,
+) -> float:
     """Work a second. `prepare` takes a power of two, and gives what does work and says how much."""
     for size in sizes:
         work, times = prepare(2**size), []
         # The first run may connect or choose kernels, and either may be disturbed.
         for _ in range(2):
             _slowest(0.0, device)
-            start, amount = time.perf_counter(), work()
+            start, amount = clock(), work()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-            times.append(_slowest(time.perf_counter() - start, device))
+            times.append(_slowest(clock() - start, device))
         if min(times) > SECONDS:
             break
     return amount / min(times)
 
 
-def _gbit(size: int, stride: int, device: torch.device) -> float:
+def _gbit(size: int, stride: int, device: torch.device, clock: Clock = time.perf_counter) -> float:
     """With all such groups sending at once, as in training."""
     group = torch_group(strided_group(size, stride, "gradients"))
 
@@ -75,7 +81,7 @@ def _gbit(size: int, stride: int, device: torch.device) -> float:
         outbox_R = torch.zeros(size, count // size, dtype=torch.uint8, device=device)
         return lambda: AllToAll(outbox_R, group).wait()[1:].nbytes
 
-    return 8 * _rate(prepare, range(17, 29 if device.type == "cuda" else 24, 2), device) / 1e9
+    return 8 * _rate(prepare, range(17, 29 if device.type == "cuda" else 22, 2), device, clock) / 1e9
 
 
 def _tflops(device: torch.device, bf16: bool) -> float:
@@ -125,11 +131,13 @@ def _measured(job: object, inside: int, device: torch.device, bf16: bool) -> Har
     if device.type == "cpu" and nodes == 1:
         return hardware
     hardware = hardware._replace(tflops=_tflops(device, bf16), memory_gb_per_s=memory_rate(device))
-    if inside > 1 and device.type == "cuda":
+    if device.type == "cpu":
+        hardware = hardware._replace(node_gbit=_gbit(nodes, inside, device, time.process_time))
+    elif inside > 1:
         hardware = hardware._replace(node_gbit=_gbit(inside, 1, device))
     return hardware._replace(link_gbit=_gbit(nodes, inside, device)) if nodes > 1 else hardware
 
 
 def measure(device: torch.device, bf16: bool) -> Hardware:
-    """This job's slowest rank and links, in under a second. All ranks must call it together."""
+    """This job's slowest rank and links, in about a second. All ranks must call it together."""
     return _measured(dist.group.WORLD, node_ranks(), device, bf16)
