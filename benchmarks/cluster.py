@@ -31,7 +31,7 @@ from pmoe.models.config import expert_group_sizes
 from pmoe.studies.scaling.layouts import Job, fitted, table
 
 MBITS = (200, 800, 0)
-UNTUNED, UNTUNED_MBIT = Case(12, 512, 3, images=40, width=128), 90
+UNTUNED, UNTUNED_MBIT = Case(20, 640, 2, images=20, width=320), 150
 """Nothing was tuned to these."""
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pmoe.models.layer import MoE
+from pmoe.models.layer import MoE, moe_layers
 from pmoe.models.precision import for_matmul
 
 _last_wait: list[int] = []
@@ -70,8 +70,10 @@ class LateLinear(nn.Linear):
         return _InputGradient.apply(x, weight, bias, stand_in)
 
 
-def delay_weight_gradients(model: nn.Module) -> None:
-    """Of the plain linear layers that come after an MoE layer with sharded experts."""
+def schedule_weight_gradients(model: nn.Module) -> None:
+    """Hurries those of the last experts, and delays those of plain linear layers after sharded ones."""
+    for layer in list(moe_layers(model).values())[-1:]:
+        layer.experts.is_awaited = layer.context.replicas.size > 1
     after_transfer = False
     for module in model.modules():
         after_transfer |= isinstance(module, MoE) and module.context.dispatcher.size > 1

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from pmoe.engine.parallel.compiling import keep_collectives_in_order
 from pmoe.engine.parallel.groups import context_of_mesh, default_device_type, make_context
-from pmoe.engine.parallel.late_gradients import delay_weight_gradients
+from pmoe.engine.parallel.late_gradients import schedule_weight_gradients
 from pmoe.engine.parallel.optimizer_state import REPLACED
 from pmoe.engine.parallel.planning.choice import fastest, inside_a_node, shared_factor
 from pmoe.engine.parallel.planning.cost import Update
@@ -85,7 +85,7 @@ def parallelize(
     setattr(model, ATTRIBUTE, ModelReducer(model, context, bf16_gradients, not find_unused_parameters))
     # FSDP2 reduces a block's gradients as soon as its inputs have theirs.
     if mesh is None:
-        delay_weight_gradients(model)
+        schedule_weight_gradients(model)
     if context.experts.size > 1:
         # If DDP is put around it all the same, nothing is lost before the layers refuse to run.
         names = [name for name, _ in expert_state(model)]

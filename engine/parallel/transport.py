@@ -46,18 +46,24 @@ class AllToAll:
         return self.inbox_R
 
 
-def _average(values: Tensor, levels: Sequence[dist.ProcessGroup], tag: int) -> None:
-    """Each rank averages one part of every rank's values, hands it to the next level, and shares the result.
+def _mean(rows_R: Tensor, out: Tensor) -> None:
+    """Both ops add in fp32 and round once, where a ring in bf16 would round at every hop."""
+    if len(rows_R) == 2:
+        # On a CPU this is ten times as fast.
+        torch.lerp(rows_R[0], rows_R[1], 0.5, out=out)
+    else:
+        torch.mean(rows_R, 0, out=out)
 
-    `mean` adds in fp32 and rounds once, where a ring in bf16 would round at every hop.
-    """
+
+def _average(values: Tensor, levels: Sequence[dist.ProcessGroup], tag: int) -> None:
+    """Each rank averages one part of every rank's values, hands it to the next level, and shares it."""
     group, *later = levels
     parts_R = values.view(group.size(), -1)
     mine, native = parts_R[group.rank()], is_native(group, values.device)
     scattering = AllToAll(parts_R, group, 2 * tag)
     # A rank sends its result only once it has our part, whose place is then free.
     gathering = [] if native else _with_others(group.recv, parts_R, group, 2 * tag + 1)
-    torch.mean(scattering.wait(), 0, out=mine)
+    _mean(scattering.wait(), out=mine)
     if later:
         _average(mine, later, tag)
     if native:

@@ -17,7 +17,7 @@ from pmoe.engine.config.layout import batch_rows
 from pmoe.engine.config.schedule import Schedule
 from pmoe.engine.config.sections import Config
 from pmoe.engine.monitoring.metrics import Metrics
-from pmoe.engine.parallel.late_gradients import delay_weight_gradients
+from pmoe.engine.parallel.late_gradients import schedule_weight_gradients
 from pmoe.engine.runtime.world import World
 from pmoe.engine.training.adapter import Engine
 from pmoe.engine.training.assembly import assemble
@@ -57,7 +57,7 @@ class Trainer:
         self.augment = Augment(config.data, self.info, world.device)
         self.steps_done = saved.metadata.step if saved else 0
         groups = parameter_groups(self.network, self._plan_phases(), config.optim.weight_decay)
-        delay_weight_gradients(self.network)
+        schedule_weight_gradients(self.network)
         objective = Objective(self.network, config.train, world)
         self.prepare = torch.compile(self._prepare, dynamic=False) if objective.is_compiled else self._prepare
         self.engine = Engine(

@@ -62,6 +62,8 @@ class Experts(ParallelModule, SelfInitialising):
     additive = False
     """Slots are independent, and a patch's output is a sum over them, so a dispatcher may split the work."""
     needs_seeds = False
+    is_awaited = False
+    """The link is idle until these weights have gradients, so any that can be made early should be."""
 
     def __init__(self, count: int, width: int) -> None:
         super().__init__()

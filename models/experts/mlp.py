@@ -147,8 +147,7 @@ class MlpExperts(Experts):
         patches, gate_LGC = x_GSD.shape[1], plan.gate_EGC.to(x_GSD.dtype)
         (w1, b1, w2, b2), permutation = self._weights(x_GSD), plan.permutation(patches)
         inputs = x_GSD.flatten(0, 1), gate_LGC.flatten(1), w1, b1
-        # Where replicas average these weights' gradients, the link would wait for them.
-        if self.context.replicas.size > 1 and w2.requires_grad and not torch.compiler.is_compiling():
+        if self.is_awaited and w2.requires_grad and not torch.compiler.is_compiling():
             hidden: list[Tensor] = []
             y_TO = FusedMlp.apply(*inputs, w2.detach(), self.activation, hidden, *permutation)
             constants = gate_LGC.flatten(1).detach(), permutation.row_M, w1.detach(), *hidden

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pmoe
 from pmoe.engine.parallel import buckets, graph_order, groups, reducer, transport
 from pmoe.engine.parallel.collectives import TorchGroup
-from pmoe.engine.parallel.late_gradients import delay_weight_gradients
+from pmoe.engine.parallel.late_gradients import schedule_weight_gradients
 from pmoe.engine.parallel.planning.cost import Update, costs
 from pmoe.engine.parallel.planning.hardware import H100
 from pmoe.engine.training.layouts import workload_of
@@ -124,7 +124,7 @@ def reductions_begun_before_the_last_matmul(world):
 def events_of_backward(world):
     config, texts = config_of("tiny-vit model.depth=2 moe.blocks=[0]"), []
     network = build(config.model, config.moe, Shape(1, 32, 32, 10), 0, groups.make_context(2))
-    for change in (lambda _: None, delay_weight_gradients):
+    for change in (lambda _: None, schedule_weight_gradients):
         change(network)
         loss = network(torch.randn(8, 1, 32, 32)).sum()
         with Events(mm="m", send="(", receive=")") as events:

@@ -14,6 +14,8 @@ from pmoe.models.config import expert_group_sizes
 
 USABLE_MEMORY = 0.85
 """The rest is for backward's own buffers, the libraries and fragmentation."""
+TCP_RESTART = 2
+"""A chunk on a connection that was idle takes about this many times as long, as measured on gloo."""
 NOTHING = Sharded(np.zeros(2), np.zeros(2), 0, 1, 0)
 
 
@@ -73,6 +75,8 @@ class _Timeline:
         self.now += sharded.transfers * self.hardware.transfer_ms / 1000
         start, idle = self.now, _Timeline(self.hardware)
         one_way = idle.send(size, 0) / (2 * sharded.chunks)
+        if self.hardware.device_type == "cpu":
+            one_way *= TCP_RESTART
         arrived = self.send(size, start)
         self.now = max(
             arrived, self.now + max(self.seconds(late_flops), one_way) + self.seconds(flops) + one_way
