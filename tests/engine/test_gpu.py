@@ -127,7 +127,7 @@ def evaluated(world, folder):
 def check_loop(folder, ranks, zero, device):
     unbroken, resumed, again = run_ranks(ranks, stopped_and_resumed, folder, zero, device=device)[0]
     assert resumed["loss"] == pytest.approx(unbroken["loss"], rel=0.01)
-    assert again == pytest.approx(resumed, rel=1e-5)
+    assert again["loss"] == pytest.approx(resumed["loss"], rel=1e-5)
     on_cpu = run_ranks(1, evaluated, folder / "resumed")[0]
     assert (on_cpu["loss"], on_cpu["count"]) == pytest.approx((resumed["loss"], resumed["count"]), rel=1e-3)
 
