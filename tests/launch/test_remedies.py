@@ -33,7 +33,7 @@ def test_a_run_that_diverged_goes_on_from_its_checkpoint_and_records_the_change(
     amended = {each.key: (each.step, each.before) for each in checkpoint.find(tmp_path).metadata.amendments}
     assert amended == {"optim.lr": (1, 1e9), "optim.clip": (1, 0)}
     assert (tmp_path / "config.yaml").read_text().startswith("# Amended after step 1: optim.lr=0.01")
-    assert "evaluating only" in succeeded("train", tmp_path / "config.yaml").err
+    assert "evaluating only" in succeeded("train", tmp_path / "config.yaml", ranks=2).err
 
 
 @pytest.mark.parametrize(

@@ -45,9 +45,8 @@ def test_separate_training_fits_the_routers_to_the_closed_form_and_then_freezes_
 
 
 def check_average(world):
-    config = config_of(
-        "tiny-wrn train.ema=0.2 train.batch_size=8 data.pad_to=null data.resize=16", "parallel.expert_ranks=2"
-    )
+    small = "train.batch_size=8 data.pad_to=null data.resize=16"
+    config = config_of(f"tiny-wrn train.ema=0.2 parallel.expert_ranks=2 {small}")
     dataset = open_dataset(config.data, config.run.seed)
     trainer = Trainer(config, dataset, world)
     batches = dataset.train_batches(8, trainer.rows, 0)
