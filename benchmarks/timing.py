@@ -6,28 +6,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
+
+from pmoe.engine.parallel.planning.hardware import slowest
 
 Row = dict[str, Any]
 """A unique `case`, `ours_ms`, `peer_ms` and, where there is one, `floor_ms`; and any other figures."""
 
 
-def _agreed(value: float, device: torch.device) -> float:
-    """The largest value on any rank. It also waits for the device, and for all ranks."""
-    largest = torch.tensor(value, device=device)
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
-    return float(largest)
-
-
 def timed(work: Callable[[], object], device: torch.device) -> float:
     """The slowest rank's seconds."""
-    _agreed(0.0, device)
+    slowest(0.0, device)
     start = time.perf_counter()
     work()
     if device.type == "cuda":
         torch.cuda.synchronize()
-    return _agreed(time.perf_counter() - start, device)
+    return slowest(time.perf_counter() - start, device)
 
 
 def interleaved(

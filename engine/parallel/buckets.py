@@ -177,12 +177,13 @@ class Reducer:
         """In the order in which they fill."""
         buckets: list[Bucket] = []
         filling: dict[object, tuple[Bucket, int]] = {}
+        full = bucket_values()
         for parameter in parameters:
             levels = self.expert_levels if parameter in self.experts else self.dense_levels
             kind = (*levels, parameter.dtype, parameter.device)
             bucket, size = filling.pop(kind, (Bucket([], levels), 0))
             bucket.parameters.append(parameter)
-            if (size := size + parameter.numel()) < bucket_values():
+            if (size := size + parameter.numel()) < full:
                 filling[kind] = bucket, size
             else:
                 buckets.append(bucket)

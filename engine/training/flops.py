@@ -3,15 +3,23 @@
 import math
 
 import torch
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from pmoe.data.info import DataInfo
 from pmoe.engine.checkpoints.checkpoint import shape_of
 from pmoe.engine.config.sections import Config
-from pmoe.engine.training.task import make_task
+from pmoe.engine.training.task import Task, make_task
 from pmoe.models.layer import aux_loss
 from pmoe.models.networks.build import build
+
+
+def loss_on_zeros(task: Task, network: nn.Module, info: DataInfo, images: int, device: str) -> Tensor:
+    """A forward pass of which only the shapes matter."""
+    x = torch.zeros(images, *shape_of(info)[:3], device=device)
+    zeros_B = torch.zeros(images, dtype=torch.int64, device=device)
+    return task.loss(network, x, task.targets(zeros_B), zeros_B)
 
 
 def flops_per_image(config: Config, info: DataInfo) -> int:
@@ -32,9 +40,8 @@ def _count(config: Config, info: DataInfo, images: int, device: str) -> int:
     )
     with torch.device(device if model.builds_on_meta else "cpu"):
         network = build(model, config.moe.balanced(), shape_of(info), config.run.seed)
-    task, x = make_task(config, info), torch.zeros(images, *shape_of(info)[:3], device=device)
-    zeros_B = torch.zeros(images, dtype=torch.int64, device=device)
+    task = make_task(config, info)
     with FlopCounterMode(display=False) as counter:
-        loss_B = task.loss(network.to(device), x, task.targets(zeros_B), zeros_B)
+        loss_B = loss_on_zeros(task, network.to(device), info, images, device)
         (loss_B.sum() + aux_loss(network)).backward()
     return counter.get_total_flops()

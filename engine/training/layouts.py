@@ -13,6 +13,7 @@ from pmoe.engine.parallel.planning.choice import fastest, has_fused_attention, i
 from pmoe.engine.parallel.planning.cost import Update
 from pmoe.engine.parallel.planning.workload import Workload, meta_copy, trace
 from pmoe.engine.runtime.world import World
+from pmoe.engine.training.flops import loss_on_zeros
 from pmoe.engine.training.optimizer import moment_names
 from pmoe.engine.training.task import Task, make_task
 from pmoe.models.networks.build import build, create
@@ -29,9 +30,7 @@ def micro_batch(config: Config, ranks: int) -> int:
 
 
 def _forward(task: Task, info: DataInfo, images: int, device: str = "meta") -> Callable[[nn.Module], object]:
-    x = torch.zeros(images, *shape_of(info)[:3], device=device)
-    zeros_B = torch.zeros(images, dtype=torch.int64, device=device)
-    return lambda network: task.loss(network.train(), x, task.targets(zeros_B), zeros_B)
+    return lambda network: loss_on_zeros(task, network.train(), info, images, device)
 
 
 def workload_of(config: Config, info: DataInfo, images: int, device_type: str) -> Workload:

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 from pmoe.data.info import DataInfo
-from pmoe.engine.config.layout import check_batch
 from pmoe.engine.config.schedule import Schedule
 from pmoe.engine.config.sections import Config
 from pmoe.engine.parallel.planning.cost import Cost, best, costs
@@ -31,7 +30,6 @@ class Job(NamedTuple):
         return Schedule(self.config, self.train_images, self.ranks).steps
 
     def workload(self, device_type: str) -> Workload:
-        check_batch(self.config, self.ranks)
         return workload_of(self.config, self.info, micro_batch(self.config, self.ranks), device_type)
 
 

@@ -45,8 +45,8 @@ def cpu(ranks_on_host: int) -> Hardware:
     return Hardware("cpu", 0.12 * torch.get_num_threads(), memory_gb, 25, 10, 10, 0.25)
 
 
-def _slowest(value: float, device: torch.device) -> float:
-    """It also waits for the device, and for all ranks."""
+def slowest(value: float, device: torch.device) -> float:
+    """The largest value on any rank. It also waits for the device, and for all ranks."""
     largest = torch.tensor(value, device=device)
     dist.all_reduce(largest, dist.ReduceOp.MAX)
     return float(largest)
@@ -63,11 +63,11 @@ def _rate(
         work, times = prepare(2**size), []
         # The first run may connect or choose kernels, and either may be disturbed.
         for _ in range(2):
-            _slowest(0.0, device)
+            slowest(0.0, device)
             start, amount = clock(), work()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-            times.append(_slowest(clock() - start, device))
+            times.append(slowest(clock() - start, device))
         if min(times) > SECONDS:
             break
     return amount / min(times)
@@ -125,7 +125,7 @@ def described(device: torch.device, ranks_on_host: int) -> Hardware:
 def _measured(job: object, inside: int, device: torch.device, bf16: bool) -> Hardware:
     nodes = dist.get_world_size() // inside
     hardware = described(device, inside)
-    hardware = hardware._replace(memory_gb=-_slowest(-hardware.memory_gb, device))
+    hardware = hardware._replace(memory_gb=-slowest(-hardware.memory_gb, device))
     # On one host a transfer is more work for the same cores, so the best layout does not depend on their
     # speed. Left unmeasured, the same command makes the same choice, and repeats its result to the bit.
     if device.type == "cpu" and nodes == 1:
