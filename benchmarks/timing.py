@@ -11,16 +11,20 @@ from pmoe.engine.parallel.planning.hardware import slowest
 
 Row = dict[str, Any]
 """A unique `case`, `ours_ms`, `peer_ms` and, where there is one, `floor_ms`; and any other figures."""
+GPU_CALLS = 10
+"""Timed together, so that the host runs ahead of the device as it does in training."""
 
 
 def timed(work: Callable[[], object], device: torch.device) -> float:
-    """The slowest rank's seconds."""
+    """The slowest rank's seconds for one call."""
+    calls = GPU_CALLS if device.type == "cuda" else 1
     slowest(0.0, device)
     start = time.perf_counter()
-    work()
+    for _ in range(calls):
+        work()
     if device.type == "cuda":
         torch.cuda.synchronize()
-    return slowest(time.perf_counter() - start, device)
+    return slowest((time.perf_counter() - start) / calls, device)
 
 
 def interleaved(
@@ -33,9 +37,10 @@ def interleaved(
     times: dict[str, list[float]] = {name: [] for name in contenders}
 
     def one_round() -> float:
+        start = time.perf_counter()
         for name, contender in contenders.items():
             times[name].append(timed(contender, device))
-        return sum(taken[-1] for taken in times.values())
+        return slowest(time.perf_counter() - start, device)
 
     one_round()
     for _ in range(max(rounds, min(200, int(seconds / one_round()))) - 1):

@@ -39,7 +39,6 @@ def compare(name: str, case: Case) -> Row:
     peer = partial(deepspeed_step, config, shape_of(dataset.info), case)
     steps: dict[str, Work] = {"ours": TrainingStep(config, dataset), "peer": peer(tuning)}
     if device.type == "cuda":
-        steps["ours_cuda_graphs"] = TrainingStep(recipe(case, "train.cuda_graphs=true"), dataset)
         steps["peer_compiled"] = peer(tuning._replace(compiled=True))
     # The floor is the step's FLOPs at the rate of one large matmul.
     size = 8192 if device.type == "cuda" else 2048

@@ -13,6 +13,7 @@ from pmoe.data.splits import InMemory, Samples
 from pmoe.engine.config.sections import Config, ParallelConfig
 from pmoe.engine.runtime.world import World, join
 from pmoe.engine.training.job import with_precision
+from pmoe.engine.training.prefetch import Prefetcher
 from pmoe.engine.training.trainer import Trainer
 
 Work = Callable[[], object]
@@ -58,7 +59,10 @@ def random_images(config: Config, side: int, classes: int = 10) -> Dataset:
         mean=[0.5] * 3,
         std=[0.3] * 3,
     )
-    return Dataset(config.data, 0, info, {"train": InMemory(rows), "test": InMemory(rows)}, "")
+    split = InMemory(rows)
+    # A GPU's host has cores to spare, so there the loader's threads fetch, as they do from shards.
+    split.in_memory = joined().device.type == "cpu"
+    return Dataset(config.data, 0, info, {"train": split, "test": split}, "")
 
 
 class TrainingStep:
@@ -67,6 +71,10 @@ class TrainingStep:
     def __init__(self, config: Config, dataset: Dataset) -> None:
         self.trainer = Trainer(with_precision(config, joined()), dataset, joined())
         self.batches = dataset.train_batches(config.train.batch_size, self.trainer.rows, 0)
+        self.ahead = Prefetcher(joined().device)
+        self.ahead.advance(next(self.batches))
 
     def __call__(self) -> None:
-        self.trainer.step(next(self.batches))
+        batch = self.ahead.advance(next(self.batches))
+        assert batch is not None
+        self.trainer.step(batch)

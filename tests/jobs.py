@@ -21,9 +21,10 @@ HANG_SECONDS = 180
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The port is left in TIME_WAIT: a server can take it, and for a minute the kernel gives it to no one."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 def wait_for(happened: Callable[[], object], what: Callable[[], str]) -> None:

@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from pmoe.data.config import DataConfig
-from pmoe.models.config import MoEConfig
-from pmoe.models.networks.config import ModelConfig
+from pmoe.models.config import ROUTERS, MoEConfig
+from pmoe.models.networks.config import NETWORKS, ModelConfig
 from pmoe.plugins import Plugins
 from pmoe.section import LocalPath, Section, Share, Size, Weight
 
@@ -49,8 +49,8 @@ class TrainConfig(Section):
     """Default: bf16 on GPUs, fp32 on CPU. Weights, routers and the closing evaluation are always fp32."""
     compile: bool | None = None
     """Use `torch.compile`. Default: on GPUs, unless the router makes the shapes vary."""
-    cuda_graphs: bool = False
-    """Replay the compiled passes as CUDA graphs, for a model that launches bind. It has not run on a GPU."""
+    cuda_graphs: bool | None = None
+    """On GPUs, replay each step as one CUDA graph. Default: on a single GPU, for shipped code at ZeRO 0."""
     label_smoothing: Share = 0
     """The share of each target that is spread over all classes."""
     ema: Share = 0
@@ -60,17 +60,6 @@ class TrainConfig(Section):
     def _one_length(self) -> Self:
         if (self.epochs is None) == (self.steps is None):
             raise ValueError("set exactly one of train.epochs and train.steps")
-        return self
-
-    @model_validator(mode="after")
-    def _graphs_are_compiled(self) -> Self:
-        if self.cuda_graphs and self.compile is False:
-            raise ValueError("train.cuda_graphs needs the compiler; set train.compile=true")
-        if self.cuda_graphs and self.accumulate > 1:
-            raise ValueError(
-                "a CUDA graph overwrites the gradients that train.accumulate would add up; "
-                "set train.accumulate=1 or train.cuda_graphs=false"
-            )
         return self
 
 
@@ -224,6 +213,12 @@ class Config(Section):
         two_phases = self.task.kind == "classification" and self.train.router_epochs
         return "routers_first" if two_phases else self.task.kind
 
+    @property
+    def runs_shipped_code(self) -> bool:
+        """Whether the network, the router and the task are all pmoe's own."""
+        names = (NETWORKS, self.model.kind), (ROUTERS, self.moe.router), (TASKS, self.task.kind)
+        return all(name in chooser.shipped for chooser, name in names)
+
     def with_default_precision(self, device_type: str) -> Self:
         precision = self.train.precision or ("bf16" if device_type == "cuda" else "fp32")
         return self.model_copy(update={"train": self.train.model_copy(update={"precision": precision})})
@@ -237,4 +232,14 @@ class Config(Section):
         kind = self.task.kind
         if self.train.label_smoothing and kind not in TASKS.shipped and not TASKS.takes(kind, "train"):
             raise ValueError(f"train.label_smoothing has no effect on task.kind={kind}; set it to 0")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_recorded(self) -> Self:
+        waits_for_device = self.parallel.zero or self.train.compile is False or not self.moe.static_shapes
+        if self.train.cuda_graphs and waits_for_device:
+            raise ValueError(
+                "train.cuda_graphs needs a compiled step at parallel.zero=0, and a router whose shapes "
+                "do not vary; set train.cuda_graphs=false"
+            )
         return self

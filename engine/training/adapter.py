@@ -151,7 +151,7 @@ class Engine:
             if "step" in state:
                 state["step"].fill_(steps)
 
-    def set_learning_rate(self, learning_rate: float, phase: int) -> None:
+    def set_learning_rate(self, learning_rate: Tensor, phase: int) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate if phase in group["phases"] else 0
 
@@ -201,13 +201,16 @@ class Engine:
         if self.zero:
             self.engine.step()
             self.skipped += self.engine.optimizer.overflow
-            return torch.as_tensor(self.engine.get_global_grad_norm())
+            return torch.as_tensor(self.engine.get_global_grad_norm(), device=self.device)
         norm = gradient_norm(self.sharding)
         # A fused optimizer reads these on the device, as it does a GradScaler's, so the host never waits.
         optimizer: Any = self.optimizer
         optimizer.found_inf = (norm * 0 + self.skipped).ne_(0)
         optimizer.grad_scale = excess(norm, self.optim.clip) if self.optim.clip else None
         self.skipped += optimizer.found_inf
+        # A fused optimizer can always be recorded, but torch asks for this flag, and warns if it is idle.
+        for group in optimizer.param_groups if norm.is_cuda else ():
+            group["capturable"] = torch.cuda.is_current_stream_capturing()
         self.engine.step()
         return norm
 

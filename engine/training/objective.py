@@ -21,15 +21,14 @@ class Objective(nn.Module):
         self.part_bytes = part_bytes(network) if world.size > 1 else 0
         self.mean_loss = self._mean_loss
         static = all(layer.config.static_shapes for layer in self.layers)
-        by_default = train.cuda_graphs or (self.device_type == "cuda" and static)
+        by_default = self.device_type == "cuda" and static
         self.is_compiled = by_default if train.compile is None else train.compile
         if self.is_compiled:
             # A sweep's runs share this code, and would use up its recompilations and then run eagerly.
             torch.compiler.reset()
             allow_checkpointing_under_compile()
             keep_collectives_in_order()
-            mode = "reduce-overhead" if train.cuda_graphs else None
-            self.mean_loss = torch.compile(self._mean_loss, dynamic=False if static else None, mode=mode)
+            self.mean_loss = torch.compile(self._mean_loss, dynamic=False if static else None)
 
     def _mean_loss(self, loss: Loss, images: Tensor, targets: Tensor, seeds_B: Tensor) -> Tensor:
         if self.part_bytes:

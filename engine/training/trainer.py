@@ -1,7 +1,6 @@
 """A network under DeepSpeed, its state, and one optimizer step. B images."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -21,6 +20,7 @@ from pmoe.engine.parallel.late_gradients import schedule_weight_gradients
 from pmoe.engine.runtime.world import World
 from pmoe.engine.training.adapter import Engine
 from pmoe.engine.training.assembly import assemble
+from pmoe.engine.training.cuda_graphs import GraphedStep, uses_cuda_graphs
 from pmoe.engine.training.ema import MovingAverage
 from pmoe.engine.training.objective import Objective
 from pmoe.engine.training.optimizer import parameter_groups
@@ -63,6 +63,13 @@ class Trainer:
         self.engine = Engine(
             objective, groups, config.train, config.optim, config.parallel.zero, self.context
         )
+        is_shipped = config.runs_shipped_code and model is None and task is None
+        self.is_graphed = uses_cuda_graphs(config, world, objective.is_compiled, is_shipped)
+        self.run_step: list[Callable[..., dict[str, Tensor]]] = [
+            GraphedStep(self._run_step, world.device) if self.is_graphed else self._run_step
+            for _ in self.losses
+        ]
+        """For each phase."""
         self.ema = MovingAverage(self.network, config.train.ema)
         if saved:
             saved.fill(self.engine.moment_shards() + self._shards("ema", self.ema.state))
@@ -105,36 +112,16 @@ class Trainer:
         """Trains on this rank's rows of a global batch. Only to `report` are metrics read off the device."""
         config, done, device = self.config, self.steps_done, self.world.device
         learning_rate = self.schedule.learning_rate(done)
-        self.engine.set_learning_rate(learning_rate, self.phase)
         # For a user's modules that draw from torch's generator, so that a resume repeats them.
         generator = (
             torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         )
         generator.manual_seed(noise.fold(config.run.seed, done, self.world.rank))
-        if config.train.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
         with record_function("pmoe.data"):
-            step_seed = torch.full((), noise.fold(config.run.seed, done), device=device)
             images, labels = (value.to(device, non_blocking=True) for value in (batch.images, batch.labels))
-            images, targets, seeds_B = self.prepare(images, self.task.targets(labels), step_seed)
-        times = [torch.full((), float(value), device=device) for value in (done, done / self.schedule.steps)]
-
-        losses: list[Tensor] = []
-        summaries: dict[str, list[dict[str, Tensor]]] = {}
-        for part in zip(
-            *(value.chunk(config.train.accumulate) for value in (images, targets, seeds_B)), strict=True
-        ):
-            if losses:
-                self.engine.next_micro_batch()
-            self.clock.step = Step(part[2], *times)
-            loss = self.engine.forward(self.losses[self.phase], *part)
-            self.engine.backward(loss)
-            losses.append(loss.detach())
-            for name, layer in self.layers.items() if report else ():
-                if layer.routing is not None:
-                    summaries.setdefault(name, []).append(summarise(layer.routing))
-        metrics = self._report(losses, summaries) if report else {}
-        norm = self.engine.step()
+        numbers = noise.fold(config.run.seed, done), float(done), done / self.schedule.steps, learning_rate
+        on_device = [torch.full((), number, device=device) for number in numbers]
+        measured = self.run_step[self.phase](report, images, labels, *on_device)
         self.steps_done += 1
         with torch.no_grad():
             for layer in self.layers.values():
@@ -143,7 +130,39 @@ class Trainer:
         # At ZeRO 1 and 2 DeepSpeed has waited for the device already.
         if report or config.parallel.zero:
             self.check_finite()
-        return metrics | {"train/lr": learning_rate, "train/grad_norm": float(norm)} if report else {}
+        if not report:
+            return {}
+        values = torch.stack([*measured.values()]).tolist()
+        return dict(zip(measured, values, strict=True)) | {"train/lr": learning_rate}
+
+    def _run_step(
+        self,
+        report: bool,
+        images: Tensor,
+        labels: Tensor,
+        seed: Tensor,
+        number: Tensor,
+        progress: Tensor,
+        learning_rate: Tensor,
+    ) -> dict[str, Tensor]:
+        """The device's part of a step. All that changes between steps is a tensor, so it can be replayed."""
+        self.engine.set_learning_rate(learning_rate, self.phase)
+        with record_function("pmoe.data"):
+            prepared = self.prepare(images, self.task.targets(labels), seed)
+        losses: list[Tensor] = []
+        summaries: dict[str, list[dict[str, Tensor]]] = {}
+        for part in zip(*(value.chunk(self.config.train.accumulate) for value in prepared), strict=True):
+            if losses:
+                self.engine.next_micro_batch()
+            self.clock.step = Step(part[2], number, progress)
+            loss = self.engine.forward(self.losses[self.phase], *part)
+            self.engine.backward(loss)
+            losses.append(loss.detach())
+            for name, layer in self.layers.items() if report else ():
+                if layer.routing is not None:
+                    summaries.setdefault(name, []).append(summarise(layer.routing))
+        measured = self._measure(losses, summaries) if report else {}
+        return measured | {"train/grad_norm": self.engine.step()}
 
     def check_finite(self) -> None:
         """Waits for the device. Raises if a step's gradient was not finite; no update has been made since."""
@@ -153,8 +172,10 @@ class Trainer:
             raise error
 
     @torch.no_grad()
-    def _report(self, losses: list[Tensor], by_layer: dict[str, list[dict[str, Tensor]]]) -> Metrics:
-        """Means over ranks and micro-batches, by one all-reduce and one read from the device."""
+    def _measure(
+        self, losses: list[Tensor], by_layer: dict[str, list[dict[str, Tensor]]]
+    ) -> dict[str, Tensor]:
+        """Means over ranks and micro-batches, by one all-reduce."""
         means = {"train/loss": torch.stack(losses).mean()}
         squares = {}
         for name, summaries in by_layer.items():
@@ -167,11 +188,10 @@ class Trainer:
             layer = self.layers[name]
             squares[f"moe/{name}/router_grad_norm"] = self.engine.squared_gradient(layer.router.parameters())
             squares[f"moe/{name}/expert_grad_norm"] = self.engine.squared_gradient(layer.experts.parameters())
-        sums = self.context.world.sum(torch.stack([*means.values(), *squares.values()])).tolist()
-        return {
-            tag: total / self.world.size if tag in means else math.sqrt(total)
-            for tag, total in zip([*means, *squares], sums, strict=True)
-        }
+        sums = self.context.world.sum(torch.stack([*means.values(), *squares.values()]))
+        totals, squared_norms = sums.split([len(means), len(squares)])
+        values = *(totals / self.world.size), *squared_norms.sqrt()
+        return dict(zip([*means, *squares], values, strict=True))
 
     def _shards(self, prefix: str, tensors: dict[str, Tensor]) -> list[TensorShard]:
         return under(prefix, shards_of(self.network, tensors, self.world.rank, self.world.size))

@@ -45,7 +45,7 @@ SCALING = Output(
 
 def _named(config: Config) -> dict[str, Any]:
     tree = config.model_dump(mode="json")
-    if not config.train.cuda_graphs:
+    if config.train.cuda_graphs is None:
         del tree["train"]["cuda_graphs"]
     for section, names in NAMED_KEYS.items():
         own = tree[section]

@@ -19,6 +19,7 @@ from tests.engine.test_parity import (
     config_of,
     trajectories,
     trajectory,
+    whole_state,
 )
 from tests.library import loops
 from tests.library.test_parallelize import three_steps
@@ -64,54 +65,71 @@ def test_a_users_loop_on_gpus_equals_one_on_cpu_with_and_without_fsdp(ranks):
         torch.testing.assert_close(weights, loops.alone(router), rtol=0, atol=1e-3)
 
 
-def every_router_compiled(world):
-    return trajectories(
-        world, {name: f"{line} train.compile=true" for name, line in ROUTERS.items()}, world.size
-    )
-
-
-@pytest.mark.timeout(3600)
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_every_router_compiled_takes_the_cpus_step(ranks):
+@pytest.mark.parametrize("router", ROUTERS)
+def test_every_router_compiled_takes_the_cpus_step(router, ranks):
     need(ranks)
-    for name, path in run_ranks(ranks, every_router_compiled, device="cuda", timeout=3600)[0].items():
-        assert_plain_steps(config_of(ROUTERS[name]), path, tolerance=1e-3)
+    config = config_of(ROUTERS[router], "train.compile=true", f"parallel.expert_ranks={ranks}")
+    path = run_ranks(ranks, trajectory, config, device="cuda")[0]
+    assert_plain_steps(config_of(ROUTERS[router]), path, tolerance=1e-3)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("network", NETWORKS)
-def test_cuda_graphs_take_the_cpus_step(network, ranks):
-    need(ranks)
-    line = f"{NETWORKS[network]} train.cuda_graphs=true"
-    # A graph is warmed up in one step and recorded in the next, so three replay it.
-    path = run_ranks(ranks, trajectory, config_of(line), 5, device="cuda")[0]
-    assert_plain_steps(config_of(line), path, tolerance=1e-3)
+AUGMENTED = "tiny-vit data.randaugment=2 data.mixup=0.2 train.ema=0.9 optim.name=adamw optim.clip=1"
+GRAPHED = {
+    "wrn": f"{NETWORKS['wrn']} optim.momentum=0.9 optim.warmup_steps=4",
+    "vit": f"{AUGMENTED} optim.lr=1e-4 optim.schedule=cosine train.accumulate=2 train.steps=9",
+    "bias": ROUTERS["bias"],
+    "two phases": "collage-separate data.samples=64 train.router_epochs=1",
+}
 
 
-def steps_with_syncs_forbidden(world):
-    augmented = "tiny-vit data.randaugment=2 data.mixup=0.2 train.ema=0.9 optim.name=adamw optim.clip=1"
-    for line in (*NETWORKS.values(), ROUTERS["v-moe"], ROUTERS["soft"], augmented):
-        config = config_of(line, "train.precision=bf16")
+def with_and_without_graphs(world, line):
+    results = []
+    for graphs in (True, False):
+        config = config_of(line, "train.compile=true", f"train.cuda_graphs={graphs}")
         dataset = open_dataset(config.data, 0)
         trainer = Trainer(config, dataset, world)
         batches = dataset.train_batches(config.train.batch_size, trainer.rows, 0)
-        # The first step may sync, to choose its kernels.
-        for mode in ("default", "error", "error"):
-            torch.cuda.set_sync_debug_mode(mode)
-            trainer.step(next(batches))
-        torch.cuda.set_sync_debug_mode("default")
-        trainer.check_finite()
+        metrics = [trainer.step(next(batches), report=step % 3 == 2) for step in range(9)]
+        assert trainer.is_graphed == graphs
+        results.append((metrics, whole_state(trainer)))
+        trainer.engine.close()
+    return results
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_step_never_waits_for_the_device(ranks):
+@pytest.mark.parametrize("case", GRAPHED)
+def test_cuda_graphs_change_nothing(case, ranks):
     need(ranks)
-    run_ranks(ranks, steps_with_syncs_forbidden, device="cuda")
+    replayed, launched = run_ranks(ranks, with_and_without_graphs, GRAPHED[case], device="cuda")[0]
+    torch.testing.assert_close(replayed, launched, rtol=1e-3, atol=1e-4)
+
+
+def steps_with_syncs_forbidden(world, line):
+    config = config_of(line, "train.precision=bf16", "train.compile=true", "train.cuda_graphs=false")
+    dataset = open_dataset(config.data, 0)
+    trainer = Trainer(config, dataset, world)
+    batches = dataset.train_batches(config.train.batch_size, trainer.rows, 0)
+    # The first step may sync, to choose its kernels.
+    for mode in ("default", "error", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        trainer.step(next(batches))
+    torch.cuda.set_sync_debug_mode("default")
+    trainer.check_finite()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("case", [*NETWORKS, "v-moe", "soft", "augmented"])
+def test_a_step_never_waits_for_the_device(case, ranks):
+    need(ranks)
+    line = (NETWORKS | ROUTERS | {"augmented": AUGMENTED})[case]
+    run_ranks(ranks, steps_with_syncs_forbidden, line, device="cuda")
 
 
 def stopped_and_resumed(world, folder, zero):
     def run(name, *more):
         keys = ["train.steps=12", "train.ema=0.5", "eval.every=4", "checkpoint.every=4", "log.every=2"]
+        keys.append("train.compile=null")
         config = load_recipe("tiny-vit", [*keys, f"parallel.zero={zero}", f"run.dir={folder / name}", *more])
         return train(config, world, quiet=True)
 
