@@ -63,14 +63,15 @@ def measure(config: Config, world: World, steps: int) -> Row:
     with closing(batches), closing(trainer.engine):
         seconds = []
         for _ in range(WARM_UP_STEPS + steps):
-            start, before = time.perf_counter(), traffic["bytes"]
+            start = time.perf_counter()
             _step(trainer, batches)
             seconds.append(time.perf_counter() - start)
-        sent, peak_mb = traffic["bytes"] - before, _peak_mb(world.device)
+        before, peak_mb = traffic["bytes"], _peak_mb(world.device)
         # The profiler takes long to start, and a rank that starts first would count that as waiting.
         with torch.compiler.set_stance("force_eager"), profiling.profiler(world.device) as profile:
             world.control.gather(None)
             _step(trainer, batches)
+        sent = traffic["bytes"] - before
 
     everyone = world.control.gather((statistics.median(seconds[WARM_UP_STEPS:]), peak_mb))
     step, peak_mb = map(max, zip(*everyone, strict=True))

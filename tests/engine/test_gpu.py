@@ -79,7 +79,7 @@ GRAPHED = {
     "wrn": f"{NETWORKS['wrn']} optim.momentum=0.9 optim.warmup_steps=4",
     "vit": f"{AUGMENTED} optim.lr=1e-4 optim.schedule=cosine train.accumulate=2 train.steps=9",
     "bias": ROUTERS["bias"],
-    "two phases": "collage-separate data.samples=64 train.router_epochs=1",
+    "two phases": "collage-separate data.shards=digits data.samples=64 train.router_epochs=1",
 }
 
 
