@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # `cluster` and `traffic` also need root.
 SUITES ?= layer shapes wrn vit heads data save
 
-.PHONY: install demo test test-gpu lint benchmark
+.PHONY: install demo test test-slow test-gpu lint benchmark
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: install
+	$(BIN)/pytest -m slow
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

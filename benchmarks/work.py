@@ -70,11 +70,11 @@ class TrainingStep:
 
     def __init__(self, config: Config, dataset: Dataset) -> None:
         self.trainer = Trainer(with_precision(config, joined()), dataset, joined())
-        self.batches = dataset.train_batches(config.train.batch_size, self.trainer.rows, 0)
-        self.ahead = Prefetcher(joined().device)
-        self.ahead.advance(next(self.batches))
+        batches = dataset.train_batches(config.train.batch_size, self.trainer.rows, 0)
+        self.ahead = Prefetcher(batches, joined().device)
+        self.ahead.fetch()
 
     def __call__(self) -> None:
-        batch = self.ahead.advance(next(self.batches))
-        assert batch is not None
-        self.trainer.step(batch)
+        self.trainer.step(self.ahead.take())
+        self.ahead.fetch()
+        self.ahead.wait_for_earlier_steps()

@@ -44,7 +44,7 @@ def _plan(args: argparse.Namespace) -> None:
     from pmoe.engine.config.recipe import load_recipe
 
     config = load_recipe(args.recipe, args.overrides)
-    check_batch(config, args.nodes * args.node_ranks)
+    check_batch(config)
     job, hardware = _job_and_hardware(config, args)
     hardware = hardware._replace(**{name: getattr(args, name) for name in FIGURES if getattr(args, name)})
     from pmoe.studies.scaling.layouts import table
@@ -57,7 +57,7 @@ def _plan(args: argparse.Namespace) -> None:
         return
     print(
         f"An estimate for {job.steps:,} steps in {job.config.train.precision}, on {job.nodes} x "
-        f"{job.node_ranks} ranks with {config.train.batch_size // job.ranks} images each.\n"
+        f"{job.node_ranks} ranks with {_images_each(job)} images each.\n"
         f"A rank has {hardware.tflops:.3g} TFLOP/s, {hardware.memory_gb:,.0f} GB, "
         f"{hardware.node_gbit:,.4g} Gbit/s inside its node and {hardware.link_gbit:,.4g} to others. "
         "Memory and bytes are one rank's.\n"
@@ -72,6 +72,12 @@ def _plan(args: argparse.Namespace) -> None:
             f"\nBatchNorm adds {2 * workload.batch_norms} blocking all-reduces to each micro-batch, which "
             "are not counted. parallel.batch_norm=local drops them, but then the layout changes the result."
         )
+
+
+def _images_each(job: "Job") -> int:
+    from pmoe.engine.config.layout import micro_batch
+
+    return micro_batch(job.config, job.ranks) * job.config.train.accumulate
 
 
 def _job_and_hardware(config: "Config", args: argparse.Namespace) -> tuple["Job", "Hardware"]:
@@ -92,7 +98,7 @@ def _job_and_hardware(config: "Config", args: argparse.Namespace) -> tuple["Job"
         return job, hardware
     from pmoe.studies.scaling.measure import measure
 
-    train = config.train.model_copy(update={"batch_size": config.train.batch_size // job.ranks})
+    train = config.train.model_copy(update={"batch_size": _images_each(job)})
     parallel = config.parallel.model_copy(update={"expert_ranks": 1})
     alone = config.model_copy(update={"train": train, "parallel": parallel})
     step_ms = measure(alone, world, TIMED_STEPS)["step_ms"]

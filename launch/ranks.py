@@ -31,11 +31,10 @@ def add_ranks_option(parser: argparse.ArgumentParser) -> None:
 
 def check_layout(args: argparse.Namespace, config: "Config") -> None:
     """Refuses, before any rank starts, a recipe that cannot be spread over the ranks."""
-    from pmoe.engine.config import layout, run_files
+    from pmoe.engine.config import layout
 
-    ranks = _count(args)
-    layout.check_expert_ranks(config.moe.experts, config.parallel.expert_ranks, ranks)
-    layout.check_batch(config, ranks, resuming=bool(run_files.listed(Path(config.run.dir).expanduser())))
+    layout.check_expert_ranks(config.moe.experts, config.parallel.expert_ranks, _count(args))
+    layout.check_batch(config)
 
 
 def _count(args: argparse.Namespace) -> int:

@@ -3,10 +3,11 @@
 An epoch shuffles the shards, and short runs of neighbours inside each. That sequence is cut into
 lanes, each feeding fixed rows of the global batch, and a lane is shuffled again inside a window of
 steps. So a rank reads only the shards behind its rows, in runs, and any step is found at once.
-T steps, B rows of the global batch.
+T steps, B rows of the global batch, R of them on this rank.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -33,34 +34,51 @@ class Order:
         self.lane_rows_B = np.bincount(self.lane_B)[self.lane_B]
         # A batch with fewer rows than LANES still draws on as many places, by interleaving strands.
         self.strands = -(-LANES // lanes)
+        self.shards_of, self.samples_of = (
+            lru_cache(1)(self._shards_of),
+            lru_cache(2 * LANES)(self._samples_of),
+        )
 
     def window(self, step: int, rows: Sequence[int]) -> np.ndarray:
         """Sample ids `[steps, rows]`, from `step` to the end of its window."""
         epoch, within = divmod(step, self.epoch_steps)
         first = within - within % self.window_steps
-        places = self._places(epoch, first)[within - first :, rows]
-        return self._ids(epoch, places)
+        return self._ids(epoch, self._places(epoch, first, np.asarray(rows))[within - first :])
 
-    def _places(self, epoch: int, first: int) -> np.ndarray:
-        """Where in the epoch's sequence each row of the window's steps is."""
-        steps = min(self.window_steps, self.epoch_steps - first)
-        lane_TB = np.tile(self.lane_B, steps)
-        by_lane = np.lexsort((random_bits(len(lane_TB), self.seed, epoch, 0, first), lane_TB))
-        draw_TB = np.argsort(by_lane).reshape(steps, -1) - self.lane_first_B * steps
-        along_TB, strand_TB = np.divmod(first * self.lane_rows_B + draw_TB, self.strands)
-        length_B, longer_B = np.divmod(self.lane_rows_B * self.epoch_steps, self.strands)
-        strand_start_TB = strand_TB * length_B + np.minimum(strand_TB, longer_B)
-        return self.lane_first_B * self.epoch_steps + strand_start_TB + along_TB
+    def _places(self, epoch: int, first: int, rows_R: np.ndarray) -> np.ndarray:
+        """Where in the epoch's sequence these rows of the window's steps are."""
+        steps, batch_size = min(self.window_steps, self.epoch_steps - first), len(self.lane_B)
+        lane_first_R, lane_rows_R = self.lane_first_B[rows_R], self.lane_rows_B[rows_R]
+        # Each place of the window has its own bits. Only the stretch with these rows' lanes is drawn.
+        low, high = int(lane_first_R.min()), int((lane_first_R + lane_rows_R).max())
+        bits = random_bits((steps - 1) * batch_size + high - low, self.seed, epoch, 0, first, skip=low)
+        starts_T1 = np.arange(steps)[:, None] * batch_size - low
+        draw_TR = np.empty((steps, len(rows_R)), np.int64)
+        for start in np.unique(lane_first_R):
+            lane, here_R = np.arange(start, start + self.lane_rows_B[start]), lane_first_R == start
+            ascending = np.sort(bits[starts_T1 + lane], axis=None)
+            draw_TR[:, here_R] = np.searchsorted(ascending, bits[starts_T1 + rows_R[here_R]])
+        along_TR, strand_TR = np.divmod(first * lane_rows_R + draw_TR, self.strands)
+        length_R, longer_R = np.divmod(lane_rows_R * self.epoch_steps, self.strands)
+        strand_start_TR = strand_TR * length_R + np.minimum(strand_TR, longer_R)
+        return lane_first_R * self.epoch_steps + strand_start_TR + along_TR
 
     def _ids(self, epoch: int, places: np.ndarray) -> np.ndarray:
-        shards = shuffled(len(self.sizes), self.seed, epoch, 1)
-        ends = np.cumsum(self.sizes[shards])
+        shards, ends = self.shards_of(epoch)
         turns = np.searchsorted(ends, places, side="right")
         ids = np.empty_like(places)
         for turn in np.unique(turns):
             shard, here = int(shards[turn]), turns == turn
-            size = int(self.sizes[shard])
-            runs = shuffled(-(-size // self.run), self.seed, epoch, 2, shard)
-            inside = (runs[:, None] * self.run + np.arange(self.run)).ravel()
-            ids[here] = self.firsts[shard] + inside[inside < size][places[here] - ends[turn] + size]
+            ids[here] = self.samples_of(epoch, shard)[places[here] - ends[turn] + self.sizes[shard]]
         return ids
+
+    def _shards_of(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """In the epoch's order, and where in its sequence each ends."""
+        shards = shuffled(len(self.sizes), self.seed, epoch, 1)
+        return shards, np.cumsum(self.sizes[shards])
+
+    def _samples_of(self, epoch: int, shard: int) -> np.ndarray:
+        size = int(self.sizes[shard])
+        runs = shuffled(-(-size // self.run), self.seed, epoch, 2, shard)
+        inside = (runs[:, None] * self.run + np.arange(self.run)).ravel()
+        return self.firsts[shard] + inside[inside < size]

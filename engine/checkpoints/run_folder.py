@@ -70,10 +70,9 @@ def _await(token: Path, rank: int) -> None:
 
 def check_data(dataset: Dataset, world: World) -> None:
     """Each node may have its own copy, under the same path."""
-    fingerprints = world.control.gather(dataset.fingerprint)
-    if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
+    if other := world.control.first_unlike_rank_0(dataset.fingerprint):
         raise UserError(
-            f"rank {others[0]} finds other data at data.shards than rank 0; copy the same to all nodes"
+            f"rank {other} finds other data at data.shards than rank 0; copy the same to all nodes"
         )
 
 
@@ -87,7 +86,7 @@ def damage(found: Checkpoint, world: World) -> str | None:
             return str(error)
         return None
 
-    return next(filter(None, world.control.each(check)), None)
+    return world.control.lowest(world.control.each(check))
 
 
 def last_good(run: Path, world: World) -> tuple[Checkpoint | None, dict[Path, str]]:

@@ -65,11 +65,11 @@ class Saver:
             pending.result()
 
     def _save(self, mine: list[TensorShard], metadata: Metadata) -> None:
-        channel = self.world.saving
+        channel = self.world.control.for_thread("saving")
         try:
             channel.first(self._prepare)
-            written = channel.each(lambda: self._write(mine))
-            channel.first(lambda: self._commit(written, metadata))
+            written = channel.collect(channel.each(lambda: self._write(mine) if mine else None))
+            channel.first(lambda: self._commit([*filter(None, written)], metadata))
         except UserError as error:
             channel.first(lambda: shutil.rmtree(self.partial, ignore_errors=True))
             if isinstance(error, NotFinite):

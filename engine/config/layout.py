@@ -13,49 +13,58 @@ def _either(numbers: list[int]) -> str:
 
 
 def check_expert_ranks(experts: int, asked: int | None, ranks: int) -> None:
-    if not experts or asked is None:
-        return
-    remedy = f"use {_either(expert_group_sizes(experts, ranks))}"
-    if experts % asked:
+    """One that does not divide the ranks is no mistake, as a job may have lost some."""
+    if asked and experts % asked:
+        remedy = f"use {_either(expert_group_sizes(experts, ranks))}"
         raise UserError(f"moe.experts={experts} cannot be split over parallel.expert_ranks={asked}; {remedy}")
-    if ranks % asked:
-        raise UserError(f"parallel.expert_ranks={asked} does not divide the {ranks} ranks; {remedy}")
 
 
-def _rows_together(config: Config) -> int:
+def rows_together(config: Config) -> int:
+    """Neighbours in a batch that must be on one rank: a routing group, and mixup's pairs."""
     return math.lcm(config.moe.images_per_group if config.moe.experts else 1, config.data.rows_together)
 
 
-def batch_unit(config: Config, ranks: int) -> int:
-    """What the batch size must be a multiple of."""
-    return config.train.accumulate * ranks * _rows_together(config)
+def batch_unit(config: Config) -> int:
+    """What the batch size must be a multiple of, on any number of ranks."""
+    return config.train.accumulate * rows_together(config)
 
 
-def check_batch(config: Config, ranks: int, resuming: bool = False) -> None:
-    """A run that is `resuming` has to keep its batch size, so it is told of a number of ranks."""
-    size, unit = config.train.batch_size, batch_unit(config, ranks)
+def check_batch(config: Config) -> None:
+    size, unit = config.train.batch_size, batch_unit(config)
     if size % unit == 0:
         return
-    parts = [f"{ranks} ranks"]
+    parts = []
     if config.train.accumulate > 1:
-        parts.append(f"train.accumulate={config.train.accumulate}")
-    if _rows_together(config) > 1:
-        parts.append(f"groups of {_rows_together(config)} images (moe.group, data.mixup)")
-    below, spread = size - size % unit, config.parallel.expert_ranks or 1
-    sizes = [n for n in (below, below + unit) if 0 < n <= (config.data.samples or n)]
-    fewer = [n for n in range(spread, ranks, spread) if size % batch_unit(config, n) == 0]
-    if resuming and fewer:
-        remedy = f"the run in {config.run.dir} keeps its batch size, so use {fewer[-1]} ranks"
-    elif sizes and not resuming:
+        parts.append(f"train.accumulate={config.train.accumulate} micro-batches")
+    if rows_together(config) > 1:
+        parts.append(f"groups of {rows_together(config)} images (moe.group, data.mixup)")
+    below = size - size % unit
+    if sizes := [n for n in (below, below + unit) if 0 < n <= (config.data.samples or n)]:
         remedy = f"use a multiple of {unit}, such as {_either(sizes)}"
     else:
-        remedy = "lower train.accumulate, moe.group or the number of ranks"
-    raise UserError(f"train.batch_size={size} cannot be split over {' x '.join(parts)}; {remedy}")
+        remedy = "lower train.accumulate or moe.group"
+    raise UserError(f"train.batch_size={size} cannot be split into {' of '.join(parts)}; {remedy}")
+
+
+def micro_batch(config: Config, ranks: int) -> int:
+    """The rows that every rank computes at once, padding included."""
+    return -(-config.train.batch_size // (batch_unit(config) * ranks)) * rows_together(config)
+
+
+def own_rows(config: Config, rank: int, ranks: int) -> range:
+    """A rank's rows of the first micro-batch. There may be none."""
+    check_batch(config)
+    together, groups = rows_together(config), config.train.batch_size // batch_unit(config)
+    start, stop = (-(-groups * edge // ranks) * together for edge in (rank, rank + 1))
+    return range(start, stop)
 
 
 def batch_rows(config: Config, rank: int, ranks: int) -> list[int]:
-    """A rank's rows of the global batch, which is cut into micro-batches first, and each over the ranks."""
-    check_batch(config, ranks)
-    accumulate = config.train.accumulate
-    each = config.train.batch_size // (accumulate * ranks)
-    return [(micro * ranks + rank) * each + row for micro in range(accumulate) for row in range(each)]
+    """The rows of the global batch that a rank computes, micro-batch by micro-batch.
+
+    Where the ranks do not divide a micro-batch, its own rows are followed by one group more as padding.
+    """
+    own, size = own_rows(config, rank, ranks), config.train.batch_size
+    micro = size // config.train.accumulate
+    padding = range(own.start, own.start + micro_batch(config, ranks) - len(own))
+    return [first + row % micro for first in range(0, size, micro) for row in (*own, *padding)]

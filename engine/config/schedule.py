@@ -10,11 +10,11 @@ from pmoe.errors import UserError
 class Schedule:
     """`step` is the number of steps done so far."""
 
-    def __init__(self, config: Config, train_images: int, ranks: int = 1) -> None:
+    def __init__(self, config: Config, train_images: int) -> None:
         train, self.optim = config.train, config.optim
         if train.batch_size > train_images:
-            size = train_images - train_images % batch_unit(config, ranks)
-            remedy = f"use at most train.batch_size={size}" if size else "train on more, or on fewer ranks"
+            size = train_images - train_images % batch_unit(config)
+            remedy = f"use at most train.batch_size={size}" if size else "train on more"
             raise UserError(
                 f"train.batch_size={train.batch_size} is more than the {train_images} training images; "
                 f"{remedy}"

@@ -37,10 +37,11 @@ class Speedometer:
         self.waits.append(time.perf_counter() - start)
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.waited += (waited := self.waits.popleft())
+    def stepping(self) -> Iterator[float]:
+        """Gives the milliseconds that were spent on fetching the step's batch."""
+        start, waited = time.perf_counter(), self.waits.popleft()
+        yield 1000 * waited
+        self.waited += waited
         self.seconds += waited + time.perf_counter() - start
         self.steps += 1
 

@@ -16,6 +16,7 @@ from torch.profiler import record_function
 from pmoe.engine.parallel.collectives import TorchGroup
 from pmoe.engine.parallel.groups import default_device_type, gradient_levels, torch_group
 from pmoe.engine.parallel.transport import start_average
+from pmoe.engine.parallel.waits import waiting
 from pmoe.models.context import ParallelContext
 from pmoe.models.experts.base import Experts
 
@@ -99,7 +100,8 @@ class BackwardPass:
 
     def _receive(self) -> None:
         parameters, averages, wait = self.under_way.popleft()
-        wait()
+        with waiting():
+            wait()
         if self.keep:
             for parameter, average in zip(parameters, averages, strict=True):
                 self.keep(parameter, average)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from pmoe.engine.parallel.transport import AllToAll
+from pmoe.engine.parallel.waits import waiting
 from pmoe.models.context import Group
 
 # By the address of their ticket.
@@ -29,7 +30,8 @@ def process_group(name: Any) -> dist.ProcessGroup:
 @torch.library.custom_op("pmoe::sum", **_OP)
 def _sum(x: Tensor, group: str, after: Tensor | None = None) -> Tensor:
     total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=process_group(group))
+    with waiting():
+        dist.all_reduce(total, group=process_group(group))
     return total
 
 
@@ -48,7 +50,7 @@ def _send(x_R: Tensor, group: str, after: Tensor | None = None) -> Tensor:
 
 @torch.library.custom_op("pmoe::receive", **_OP)
 def _receive(ticket: Tensor, shape: list[int], group: str, after: Tensor | None = None) -> Tensor:
-    with record_function("pmoe.all_to_all"):
+    with record_function("pmoe.all_to_all"), waiting():
         return _UNDER_WAY.pop(ticket.data_ptr()).wait()
 
 

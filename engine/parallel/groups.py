@@ -56,6 +56,13 @@ def node_ranks() -> int:
     return _job().node_ranks
 
 
+def connected(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """NCCL takes a group's memory at its first use, by when torch may hold it all. So that is now."""
+    if group.size() > 1 and default_device_type() == "cuda":
+        dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
+    return group
+
+
 def strided_group(size: int, stride: int = 1, use: str = "model") -> TorchGroup:
     """This rank's group of `size` ranks that are `stride` apart. All ranks must call it together.
 
@@ -66,7 +73,7 @@ def strided_group(size: int, stride: int = 1, use: str = "model") -> TorchGroup:
     if key not in groups:
         table = torch.arange(dist.get_world_size(), device="cpu").view(-1, size, stride).mT.flatten(0, 1)
         made = dist.new_subgroups_by_enumeration(table.tolist())[0]
-        groups[key] = TorchGroup.of(cast(dist.ProcessGroup, made))
+        groups[key] = TorchGroup.of(connected(cast(dist.ProcessGroup, made)))
     return groups[key]
 
 

@@ -98,16 +98,20 @@ def node_ranks(places: list[Place]) -> int:
     return ranks_together([(place.host, place.node) for place in places])
 
 
-def threads(places: list[Place], rank: int) -> int:
-    """A rank's share of the physical cores that it may use, within a container's quota."""
+def core_shares(places: list[Place]) -> list[tuple[float, int]]:
+    """For each rank: its share of the physical cores that it may use, and the ranks on its host."""
+    sharers = Counter((place.host, core) for place in places for core in place.cores)
+    on_host = Counter(place.host for place in places)
+    return [(sum(1 / sharers[p.host, core] for core in p.cores), on_host[p.host]) for p in places]
+
+
+def threads(cores: float, ranks_on_host: int) -> int:
+    """A rank's share of the cores, within a container's quota."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     # torchrun sets 1 where the user set nothing.
     if asked.isdecimal() and int(asked) > ("TORCHELASTIC_RUN_ID" in os.environ):
         return int(asked)
-    neighbours = [place for place in places if place.host == places[rank].host]
-    sharers = Counter(core for place in neighbours for core in place.cores)
-    share = sum(1 / sharers[core] for core in places[rank].cores)
     quota, _, period = _read("fs/cgroup/cpu.max").partition(" ")
     if quota.isdecimal():
-        share = min(share, int(quota) / int(period) / len(neighbours))
-    return max(1, int(share + 1e-6))
+        cores = min(cores, int(quota) / int(period) / ranks_on_host)
+    return max(1, int(cores + 1e-6))

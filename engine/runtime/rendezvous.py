@@ -1,6 +1,7 @@
 """How the ranks that torchrun's environment variables describe find each other. Imports torch late."""
 
 import os
+import resource
 import secrets
 import socket
 import time
@@ -30,11 +31,19 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
+def spare_open_files() -> None:
+    """gloo would connect every pair of ranks in every group. The store's host does need one file a rank."""
+    os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def meet(seconds: float) -> Rendezvous:
     import torch.distributed as dist
 
     if (size := world_size()) == 1:
         return Rendezvous(dist.HashStore(), 0, 1, "alone")
+    spare_open_files()
     rank, timeout = int(os.environ["RANK"]), timedelta(seconds=seconds)
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     store: Store

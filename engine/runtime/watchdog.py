@@ -12,11 +12,10 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from pmoe.address import without_credentials
 from pmoe.engine.runtime import signals
@@ -66,16 +65,32 @@ def leave(code: int) -> NoReturn:
     os._exit(code)
 
 
+class Beat(NamedTuple):
+    """What some ranks tell the others."""
+
+    running: bool
+    failure: tuple[int, Ending] | None
+    """The lowest rank that failed, and how."""
+    signal: int
+
+    def merged(self, other: "Beat") -> "Beat":
+        failure = min(filter(None, (self.failure, other.failure)), default=None)
+        return Beat(self.running or other.running, failure, max(self.signal, other.signal))
+
+
 class Watchdog(threading.Thread):
     def __init__(self, rendezvous: Rendezvous, seconds: float) -> None:
         import torch.distributed as dist
 
+        from pmoe.engine.runtime.channel import Channel
+
         super().__init__(name="pmoe-watch", daemon=True)
         self.rendezvous, self.seconds = rendezvous, seconds
-        store = dist.PrefixStore("watch", rendezvous.store)
-        timeout = timedelta(seconds=seconds)
-        self.group: Any = dist.ProcessGroupGloo(store, rendezvous.rank, rendezvous.size, timeout)
         self.ending, self.ended = Ending(0), threading.Event()
+        store, timeout = dist.PrefixStore("watch", rendezvous.store), timedelta(seconds=seconds)
+        self.channel = Channel(dist.ProcessGroupGloo(store, rendezvous.rank, rendezvous.size, timeout))
+        # The first message makes the connections.
+        self._beat(0)
 
     def finish(self, ending: Ending) -> None:
         """Returns only when all ranks have ended well."""
@@ -83,48 +98,36 @@ class Watchdog(threading.Thread):
         self.ended.set()
         self.join()
         # This waits for gloo's threads, which abort the process if they are still at work as Python ends.
-        del self.group
+        del self.channel
 
     def run(self) -> None:
         try:
-            running, failed = 1, 0
-            while running and not failed:
-                running, failed = self._beat(min(BEAT_SECONDS, self.seconds / 4))
-            if failed:
-                self._fail()
+            while (beat := self._beat(min(BEAT_SECONDS, self.seconds / 4))).running or beat.failure:
+                if beat.failure:
+                    self._fail()
         except RuntimeError:
             self._lost()
 
-    def _largest(self, values: Sequence[int]) -> list[int]:
-        import torch
-        import torch.distributed as dist
-
-        tensor = torch.tensor(values)
-        self.group.allreduce(tensor, dist.ReduceOp.MAX).wait()
-        return tensor.tolist()
-
-    def _beat(self, seconds: float) -> list[int]:
-        """Whether any rank still runs; and the lowest rank that failed, counted from the end, or 0."""
-        ended = self.ended.wait(seconds)
-        failed = bool(self.ending.code) * (self.rendezvous.size - self.rendezvous.rank)
-        *state, number = self._largest([not ended, failed, signals.received()])
-        signals.hear_of(number)
-        return state
+    def _beat(self, seconds: float) -> Beat:
+        """Not by the store, which may have died with the launcher."""
+        ended, rank = self.ended.wait(seconds), self.rendezvous.rank
+        code, text = self.ending
+        where = f"rank {rank} on {platform.node()}: " if rank and text else ""
+        failure = (rank, Ending(code % 256, where + text)) if code else None
+        beat = self.channel.all_reduce(Beat(not ended, failure, signals.received()), Beat.merged)
+        signals.hear_of(beat.signal)
+        return beat
 
     def _fail(self) -> NoReturn:
-        rank, code, text = self.rendezvous.rank, 0, b""
-        if rank == self.rendezvous.size - self._beat(min(GRACE_SECONDS, self.seconds / 4))[1]:
-            where = f"rank {rank} on {platform.node()}: " if rank and self.ending.text else ""
-            code, text = self.ending.code, (where + self.ending.text).encode(errors="backslashreplace")
-        # Not by the store, which may have died with the launcher. The other ranks give zeros.
-        code, length = self._largest([code % 256, len(text)])
-        text = bytes(self._largest(list(text.ljust(length + 1, b"\0"))))
-        if rank == 0:
-            say(text[:length].decode())
+        failure = self._beat(min(GRACE_SECONDS, self.seconds / 4)).failure
+        assert failure is not None
+        _, ending = failure
+        if self.rendezvous.rank == 0:
+            say(ending.text)
         # A launcher kills all ranks when one exits, so none does before the message is out.
         with suppress(RuntimeError):
             self._beat(0)
-        leave(code)
+        leave(ending.code)
 
     def _lost(self) -> NoReturn:
         # The ranks can no longer agree on who speaks, so the first on each node does.

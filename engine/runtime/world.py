@@ -2,54 +2,20 @@
 
 import atexit
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from pmoe.engine.config.sections import ParallelConfig
-from pmoe.engine.parallel.groups import default_device_type, set_node_ranks
+from pmoe.engine.parallel.groups import connected, default_device_type, set_node_ranks
 from pmoe.engine.runtime import devices
 from pmoe.engine.runtime.backend_flags import tune
+from pmoe.engine.runtime.channel import Channel
+from pmoe.engine.runtime.rendezvous import spare_open_files
 from pmoe.engine.runtime.watchdog import meet_and_watch
-from pmoe.errors import UserError
-
-T = TypeVar("T")
-
-
-class Channel:
-    """A gloo group of all ranks for small messages. Each thread that talks to other ranks needs its own."""
-
-    def __init__(self, timeout: timedelta) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
-
-    def gather(self, value: T) -> list[T]:
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
-        return values
-
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`. If it fails on any rank, all raise the same `UserError`."""
-        result: Any
-        try:
-            result = work()
-        except (UserError, OSError) as error:
-            result = error if isinstance(error, UserError) else UserError(str(error))
-        results = self.gather(result)
-        for result in results:
-            if isinstance(result, UserError):
-                raise result
-        return results
-
-    def first(self, work: Callable[[], T]) -> T:
-        """As `each`, but only rank 0 works."""
-        results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
-        return results[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +26,6 @@ class World:
     """The most consecutive ranks that always share a node."""
     device: torch.device
     control: Channel
-    saving: Channel
 
 
 _JOINED: list[tuple[World, int]] = []
@@ -81,6 +46,7 @@ def join(config: ParallelConfig) -> World:
 def _connect(config: ParallelConfig) -> tuple[World, int]:
     adopted = dist.is_initialized()
     if adopted:
+        spare_open_files()
         store: Any = dist.PrefixStore("pmoe", dist.distributed_c10d._get_default_store())
         rank, size, wanted = dist.get_rank(), dist.get_world_size(), default_device_type()
     else:
@@ -89,9 +55,10 @@ def _connect(config: ParallelConfig) -> tuple[World, int]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     store.set_timeout(patience)
-    store.set(f"place/{rank}", devices.here(rank, device).model_dump_json())
-    places = [devices.Place.model_validate_json(store.get(f"place/{other}")) for other in range(size)]
-    devices.check_gpus(places)
+    control = Channel(dist.ProcessGroupGloo(dist.PrefixStore("control", store), rank, size, patience))
+    places = control.collect(devices.here(rank, device))
+    control.first(lambda: devices.check_gpus(places))
+    node_ranks, shares = control.first(lambda: (devices.node_ranks(places), devices.core_shares(places)))
 
     # DeepSpeed takes its device from these, and insists that Open MPI's local rank agrees.
     os.environ["DS_ACCELERATOR"], os.environ["LOCAL_RANK"] = device.type, str(device.index or 0)
@@ -102,11 +69,10 @@ def _connect(config: ParallelConfig) -> tuple[World, int]:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
         )
+        connected(cast(dist.ProcessGroup, dist.group.WORLD))
     if size == 1:
         # Or NCCL would warn. Several ranks do this in `guarded`, once they know that all are done.
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     tune(device)
-    channels = Channel(patience), Channel(patience)
-    world = World(rank, size, devices.node_ranks(places), device, *channels)
-    set_node_ranks(world.node_ranks)
-    return world, devices.threads(places, rank)
+    set_node_ranks(node_ranks)
+    return World(rank, size, node_ranks, device, control), devices.threads(*shares[rank])

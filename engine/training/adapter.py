@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from pmoe.engine.checkpoints.tensor_shards import TensorShard, shards_of, under
-from pmoe.engine.config.sections import OptimConfig, TrainConfig
+from pmoe.engine.config.layout import micro_batch
+from pmoe.engine.config.sections import Config
 from pmoe.engine.parallel.buckets import Reducer
 from pmoe.engine.parallel.gradients import excess, gradient_norm, sharding_of
 from pmoe.engine.training.objective import Objective
@@ -65,12 +66,12 @@ class Engine:
         self,
         objective: Objective,
         groups: list[ParameterGroup],
-        train: TrainConfig,
-        optim: OptimConfig,
-        zero: int,
+        config: Config,
         context: ParallelContext,
     ) -> None:
+        train, optim, zero = config.train, config.optim, config.parallel.zero
         self.network, self.train, self.optim = objective.network, train, optim
+        self.micro_batch = micro_batch(config, context.world.size)
         self.context, self.zero, self.expert_ranks = context, zero, context.experts.size
         self.parameters = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
         self.device = next(iter(self.parameters.values())).device
@@ -112,7 +113,7 @@ class Engine:
     def _settings(self) -> dict[str, Any]:
         train = self.train
         return {
-            "train_batch_size": train.batch_size,
+            "train_micro_batch_size_per_gpu": self.micro_batch,
             "gradient_accumulation_steps": train.accumulate,
             # At stage 0 `step` clips instead, as DeepSpeed would apply a gradient that is not finite.
             "gradient_clipping": self.optim.clip if self.zero else 0,

@@ -5,6 +5,7 @@ import dataclasses
 import sys
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from pmoe import noise
@@ -12,6 +13,7 @@ from pmoe.data.info import DataInfo
 from pmoe.engine.checkpoints.checkpoint import Checkpoint, shape_of
 from pmoe.engine.checkpoints.tensor_shards import shards_of, under
 from pmoe.engine.checkpoints.warm_start import InitialWeights, open_source, warm_start, with_source_keys
+from pmoe.engine.config.layout import micro_batch, own_rows
 from pmoe.engine.config.sections import Config, ParallelConfig
 from pmoe.engine.parallel.groups import make_context
 from pmoe.engine.parallel.parallelize import copy_from_rank_0
@@ -20,13 +22,24 @@ from pmoe.engine.training.layouts import choose_expert_ranks, fixed_expert_ranks
 from pmoe.engine.training.memory import refuse_too_large
 from pmoe.engine.training.task import Task
 from pmoe.errors import UserError
-from pmoe.models.context import ParallelContext
+from pmoe.models.context import Padding, ParallelContext
 from pmoe.models.networks.build import create, place
 from pmoe.models.step import Clocked
 
 
-def _placed(network: nn.Module, expert_ranks: int, parallel: ParallelConfig) -> ParallelContext:
-    context = dataclasses.replace(make_context(expert_ranks), sync_batch_norm=parallel.batch_norm == "global")
+def _padding(config: Config, world: World) -> Padding | None:
+    rows, own = micro_batch(config, world.size), own_rows(config, world.rank, world.size)
+    real_share = config.train.batch_size / (config.train.accumulate * world.size * rows)
+    if real_share == 1:
+        return None
+    return Padding((torch.arange(rows, device=world.device) < len(own)) / real_share, real_share)
+
+
+def _placed(
+    network: nn.Module, expert_ranks: int, parallel: ParallelConfig, padding: Padding | None = None
+) -> ParallelContext:
+    is_global = parallel.batch_norm == "global"
+    context = dataclasses.replace(make_context(expert_ranks), sync_batch_norm=is_global, padding=padding)
     place(network, context)
     return context
 
@@ -48,12 +61,10 @@ def _copy_of(model: nn.Module, config: Config) -> nn.Module:
 
 
 def _initial_weights(config: Config, info: DataInfo, world: World) -> InitialWeights:
-    opened: list[InitialWeights] = []
-    world.control.each(lambda: opened.append(open_source(config, info, world.rank, world.size)))
-    seen = world.control.gather((opened[0].notes, opened[0].architecture, opened[0].mean))
-    if any(each != seen[0] for each in seen):
+    source = world.control.each(lambda: open_source(config, info, world.rank, world.size))
+    if world.control.first_unlike_rank_0((source.notes, source.architecture, source.mean)):
         raise UserError(f"ranks saw different versions of train.init={config.train.init}; give a checkpoint")
-    return opened[0]
+    return source
 
 
 class Assembled(NamedTuple):
@@ -82,9 +93,8 @@ def assemble(
         network = create(config.model, config.moe, shape_of(info), config.run.seed)
     else:
         network = _copy_of(model, config)
-    context = _placed(
-        network, choose_expert_ranks(network, config, info, world, task, quiet), config.parallel
-    )
+    expert_ranks = choose_expert_ranks(network, config, info, world, task, quiet)
+    context = _placed(network, expert_ranks, config.parallel, _padding(config, world))
     if saved:
         saved.fill(under("model", shards_of(network, network.state_dict())))
         info = saved.metadata.data

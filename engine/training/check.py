@@ -53,7 +53,7 @@ def check(config: Config, world: World, amend: bool = False) -> Iterator[str]:
     )
 
     run_folder.check_data(dataset, world)
-    steps = Schedule(config, dataset.counts["train"], world.size).steps
+    steps = Schedule(config, dataset.counts["train"]).steps
     for split in {"train", default_split(dataset)}:
         with closing(dataset.eval_batches(split, 1, world.rank, world.size)) as batches:
             next(batches)
@@ -175,4 +175,4 @@ def _gradient_error(config: Config, dataset: Dataset, world: World) -> tuple[flo
     errors = [
         (float(wrong / whole.clamp(min=1e-20)) ** 0.5, part) for part, (wrong, whole) in squares.items()
     ]
-    return max(world.control.gather(max(errors)))
+    return world.control.all_reduce(max(errors), max)

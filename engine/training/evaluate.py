@@ -34,7 +34,7 @@ def default_split(dataset: Dataset) -> str:
 
 
 def rows_at_once(train: TrainConfig, world: World) -> int:
-    return max(MIN_BATCH, train.batch_size // (train.accumulate * world.size))
+    return max(MIN_BATCH, math.ceil(train.batch_size / (train.accumulate * world.size)))
 
 
 def _batches(dataset: Dataset, split: str, size: int, world: World) -> Iterator[Batch]:
@@ -99,7 +99,7 @@ def evaluate(
     torch.distributed.all_reduce(sums)
     totals, *each_group = (dict(zip(values, row.tolist(), strict=True)) for row in (sums.sum(0), *sums[1:]))
     if (count := totals.pop("count")) < dataset.counts[split]:
-        raise Stopped(max(world.control.gather(signals.received())), "stopped during an evaluation")
+        raise Stopped(world.control.all_reduce(signals.received(), max), "stopped during an evaluation")
     result = {name: total / count for name, total in totals.items()} | {"count": int(count)}
     scores = {
         f"group/{name}": own[task.metric] / own["count"]
@@ -119,11 +119,11 @@ def evaluate_run(
     check_data(dataset, world)
     if dataset.fingerprint != run.saved.metadata.data_fingerprint:
         named["data"] = run.config.data.shards
-        notes = world.control.each(lambda: run.leave_out_trained(dataset, split))
-        if len(set(notes)) > 1:
+        note = world.control.each(lambda: run.leave_out_trained(dataset, split))
+        if world.control.first_unlike_rank_0(note):
             raise UserError(f"only some ranks find the run's own data, {run.own_data.shards}; use one rank")
         if world.rank == 0:
-            print(f"Note: {named['data']} is not the run's data; {notes[0]}.", file=sys.stderr)
+            print(f"Note: {named['data']} is not the run's data; {note}.", file=sys.stderr)
     info = run.saved.metadata.data
     network = run.saved.fill_weights(network_to_evaluate(run.config, info, world)).to(world.device)
     rows = rows_at_once(run.config.train, world)

@@ -1,5 +1,6 @@
 """A recipe as the cost model sees it, and the layout that a job takes."""
 
+import sys
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 
 from pmoe.data.info import DataInfo
 from pmoe.engine.checkpoints.checkpoint import shape_of
-from pmoe.engine.config.layout import check_expert_ranks
+from pmoe.engine.config.layout import check_expert_ranks, micro_batch
 from pmoe.engine.config.sections import Config
 from pmoe.engine.parallel.planning.choice import fastest, has_fused_attention, inside_a_node, shared_factor
 from pmoe.engine.parallel.planning.cost import Update
@@ -23,10 +24,6 @@ from pmoe.models.ops.bf16 import multiply_bf16_in_fp32
 def update_of(config: Config) -> Update:
     train = config.train
     return Update(len(moment_names(config.optim)), train.ema > 0, config.parallel.zero, train.accumulate)
-
-
-def micro_batch(config: Config, ranks: int) -> int:
-    return config.train.batch_size // (config.train.accumulate * ranks)
 
 
 def _forward(task: Task, info: DataInfo, images: int, device: str = "meta") -> Callable[[nn.Module], object]:
@@ -46,10 +43,16 @@ def workload_of(config: Config, info: DataInfo, images: int, device_type: str) -
         return trace(build(*recipe), _forward(task, info, images, "cpu"), *how)
 
 
+def _asked_expert_ranks(config: Config, world: World) -> int | None:
+    """None also if they do not divide the ranks, so that a job which has lost some goes on."""
+    asked = config.parallel.expert_ranks
+    return None if asked and world.size % asked else asked
+
+
 def fixed_expert_ranks(network: nn.Module, config: Config, world: World) -> int:
     """Those that were asked for, or else the most inside a node. All ranks must call it together."""
     check_expert_ranks(experts := shared_factor(network), config.parallel.expert_ranks, world.size)
-    return config.parallel.expert_ranks or inside_a_node(network) if experts else 1
+    return _asked_expert_ranks(config, world) or inside_a_node(network) if experts else 1
 
 
 def choose_expert_ranks(
@@ -59,8 +62,16 @@ def choose_expert_ranks(
     # Already now, so that the measurement is of the matmuls that will run.
     if (bf16 := config.train.precision == "bf16") and world.device.type == "cpu":
         multiply_bf16_in_fp32()
+    check_expert_ranks(experts := shared_factor(network), config.parallel.expert_ranks, world.size)
+    asked = _asked_expert_ranks(config, world)
+    if experts and asked != config.parallel.expert_ranks and world.rank == 0 and not quiet:
+        print(
+            f"layout: parallel.expert_ranks={config.parallel.expert_ranks} does not divide the "
+            f"{world.size} ranks, so this job chooses another",
+            file=sys.stderr,
+        )
     # With local BatchNorm the layout changes the result, which must not depend on a measurement.
-    if config.parallel.expert_ranks or config.parallel.batch_norm == "local":
+    if asked or config.parallel.batch_norm == "local":
         return fixed_expert_ranks(network, config, world)
     forward = _forward(task or make_task(config, info), info, micro_batch(config, world.size))
     return fastest(network, forward, world.device, bf16, update_of(config), quiet)

@@ -1,16 +1,17 @@
 """The steps of a run, with the evaluations, logs and checkpoints between them."""
 
+import itertools
 import math
 import time
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from pmoe.address import scrubbed
 from pmoe.data.info import DataInfo
-from pmoe.data.loading.dataset import Batch, Dataset
+from pmoe.data.loading.dataset import Dataset
 from pmoe.engine.checkpoints.checkpoint import Best, Metadata
 from pmoe.engine.checkpoints.saver import Saver
 from pmoe.engine.config import resume
@@ -20,13 +21,15 @@ from pmoe.engine.monitoring.logger import Logger, RunInfo
 from pmoe.engine.monitoring.metrics import Metrics
 from pmoe.engine.monitoring.profiling import traced
 from pmoe.engine.monitoring.progress import Progress
+from pmoe.engine.monitoring.stragglers import Stragglers
 from pmoe.engine.monitoring.throughput import Speedometer, peak_tflops
 from pmoe.engine.runtime import signals
+from pmoe.engine.runtime.coordinator import Coordinator
 from pmoe.engine.runtime.world import World
 from pmoe.engine.training.classification import Classification
 from pmoe.engine.training.evaluate import default_split, evaluate, rows_at_once
 from pmoe.engine.training.flops import flops_per_image
-from pmoe.engine.training.prefetch import Prefetcher
+from pmoe.engine.training.prefetch import BATCHES_AHEAD, Prefetcher
 from pmoe.engine.training.trainer import Trainer
 from pmoe.errors import Stopped
 
@@ -41,6 +44,17 @@ def _peak_images_per_s(config: Config, info: DataInfo, world: World) -> float | 
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
+
+
+class Requests(NamedTuple):
+    """Why a rank wants all to save now."""
+
+    signal: int = 0
+    save_overdue: bool = False
+    save_failed: bool = False
+
+    def merged(self, other: "Requests") -> "Requests":
+        return Requests._make(map(max, self, other))
 
 
 class Loop:
@@ -58,61 +72,82 @@ class Loop:
         self.config, self.world, self.split = trainer.config, trainer.world, default_split(dataset)
         self.stop = min(trainer.schedule.steps, self.config.train.stop_at or trainer.schedule.steps)
         self.best, self.saver = best, Saver(folder, self.config.checkpoint.keep, self.world)
-        self.saved_at = time.monotonic()
+        self.start, self.saved_at = trainer.steps_done, time.monotonic()
+        self.result: Metrics | None = None
         self.progress = Progress(self.stop, self.split, trainer.task.metric, quiet or self.world.rank > 0)
         self.loggers = [*loggers, self.progress]
+        self.stragglers = Stragglers(self.world, self.progress.say)
         self.speed = Speedometer(
             self.config.train.batch_size, _peak_images_per_s(self.config, trainer.info, self.world)
         )
 
     def to_end(self) -> Metrics:
-        config, trainer, start = self.config, self.trainer, self.trainer.steps_done
-        eval_every = trainer.schedule.epoch_steps if config.eval.every is None else config.eval.every
-        result = None
+        config, trainer, start = self.config, self.trainer, self.start
         with ExitStack() as stack:
             # Also after a fault, the checkpoint that is under way is completed.
             stack.callback(self.saver.pool.shutdown)
             self._start_loggers(stack)
+            stack.enter_context(closing(self.stragglers))
             batches = self.dataset.train_batches(config.train.batch_size, trainer.rows, start)
             stack.enter_context(closing(batches))
-            ahead = Prefetcher(self.world.device)
-            ahead.advance(self._fetch(batches) if start < self.stop else None)
-            if signal := max(self.world.control.gather(signals.received())):
+            ahead = Prefetcher(itertools.islice(batches, max(self.stop - start, 0)), self.world.device)
+            for _ in range(BATCHES_AHEAD):
+                self._fetch(ahead)
+            if signal := self.world.control.all_reduce(signals.received(), max):
                 raise Stopped(signal, f"saved step {start}") if start else Stopped(signal)
+            coordinator = stack.enter_context(Coordinator(self.world.control, start))
             for step in range(start + 1, self.stop + 1):
-                # One batch ahead, so that a rank whose download is given up can still take this step.
-                batch = ahead.advance(self._fetch(batches) if step < self.stop else None)
-                assert batch is not None
-                evaluating = step == self.stop or _due(step, eval_every)
-                reporting = evaluating or _due(step, config.log.every)
-                requests, agreement = self._ask_peers()
-                with self._tracing(step), self.speed.stepping():
-                    metrics = trainer.step(batch, reporting)
-                metrics |= self.speed.report() if reporting else {}
-                interrupted = 0
-                try:
-                    if evaluating:
-                        result = self._evaluate()
-                        metrics |= {f"eval/{name}": value for name, value in result.items()}
-                except Stopped as stopped:
-                    interrupted = stopped.number
-                self.progress.advance()
-                for logger in self.loggers if reporting else ():
-                    logger.log(step, dict(metrics))
-                if agreement:
-                    agreement.wait()
-                signal, overdue, failed = requests.tolist()
-                signal = interrupted or signal
-                if failed:
+                interrupted = self._step(step, ahead)
+                self._fetch(ahead)
+                with self.speed.catching_up():
+                    ahead.wait_for_earlier_steps()
+                requests = Requests(interrupted)
+                if not interrupted and coordinator.meets_after(step, any(self._requests())):
+                    requests = self.world.control.all_reduce(self._requests(), Requests.merged)
+                self._save_if_due(step, requests)
+                if interrupted or (requests.signal and step < self.stop):
                     self.saver.wait()
-                is_best = self.best is not None and self.best.step == step
-                if signal or overdue or is_best or step == self.stop or _due(step, config.checkpoint.every):
-                    self._save()
-                if interrupted or (signal and step < self.stop):
-                    self.saver.wait()
-                    raise Stopped(signal, f"saved step {step}")
+                    raise Stopped(requests.signal, f"saved step {step}")
             self.saver.wait()
-        return result or self._evaluate()
+        return self.result or self._evaluate()
+
+    def _step(self, step: int, ahead: Prefetcher) -> int:
+        """With any evaluation and report. Gives the signal that cut that evaluation short, or 0."""
+        config, trainer = self.config, self.trainer
+        eval_every = trainer.schedule.epoch_steps if config.eval.every is None else config.eval.every
+        evaluating = step == self.stop or _due(step, eval_every)
+        reporting = evaluating or _due(step, config.log.every)
+        with self._tracing(step), self.speed.stepping() as data_ms, self._compared(step, data_ms):
+            metrics = trainer.step(ahead.take(), reporting)
+        metrics |= self.speed.report() if reporting else {}
+        interrupted = 0
+        try:
+            if evaluating:
+                self.result = self._evaluate()
+                metrics |= {f"eval/{name}": value for name, value in self.result.items()}
+        except Stopped as stopped:
+            interrupted = stopped.number
+        self.progress.advance()
+        for logger in self.loggers if reporting else ():
+            logger.log(step, dict(metrics))
+        return interrupted
+
+    def _compared(self, step: int, data_ms: float) -> AbstractContextManager[None]:
+        """A job's first batches wait for the loader to start, and a CUDA graph cannot be timed in parts."""
+        if step <= self.start + BATCHES_AHEAD or self.trainer.is_graphed:
+            return nullcontext()
+        return self.stragglers.stepping(data_ms)
+
+    def _requests(self) -> Requests:
+        overdue = 0 < self.config.checkpoint.minutes * 60 < time.monotonic() - self.saved_at
+        return Requests(signals.received(), overdue, self.saver.failed)
+
+    def _save_if_due(self, step: int, requests: Requests) -> None:
+        if requests.save_failed:
+            self.saver.wait()
+        is_best = self.best is not None and self.best.step == step
+        if any(requests) or is_best or step == self.stop or _due(step, self.config.checkpoint.every):
+            self._save()
 
     def _start_loggers(self, stack: ExitStack) -> None:
         run = RunInfo(self.folder, self.trainer.steps_done, scrubbed(keys_of(self.config)))
@@ -125,11 +160,10 @@ class Loop:
         self.world.control.each(start)
         self.progress.say(self._headline())
 
-    def _fetch(self, batches: Iterator[Batch]) -> Batch | None:
-        """None after a signal, on which all ranks will agree before the batch is needed."""
+    def _fetch(self, ahead: Prefetcher) -> None:
+        """A signal ends a download. All ranks then stop before they need that batch."""
         with suppress(Stopped), self.speed.fetching():
-            return next(batches)
-        return None
+            ahead.fetch()
 
     def _tracing(self, step: int) -> AbstractContextManager[None]:
         wanted = step == self.config.log.profile and self.world.rank == 0
@@ -146,16 +180,6 @@ class Loop:
             f"experts over {trainer.context.experts.size}, ZeRO {self.config.parallel.zero}, "
             f"{self.config.train.precision}"
         )
-
-    def _ask_peers(self) -> tuple[torch.Tensor, torch.distributed.Work | None]:
-        """What any rank wants of all after this step. The answer travels while the step runs."""
-        minutes = self.config.checkpoint.minutes
-        overdue = 0 < minutes * 60 < time.monotonic() - self.saved_at
-        requests = torch.tensor([signals.received(), overdue, self.saver.failed])
-        if self.world.size == 1:
-            return requests, None
-        largest, group = torch.distributed.ReduceOp.MAX, self.world.control.group
-        return requests, torch.distributed.all_reduce(requests, largest, group, async_op=True)
 
     def _evaluate(self) -> Metrics:
         task, rows = self.trainer.task, rows_at_once(self.config.train, self.world)

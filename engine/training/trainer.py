@@ -45,7 +45,7 @@ class Trainer:
         quiet: bool = True,
     ) -> None:
         """A `model` or a `task` takes the place of the one that the recipe would name."""
-        self.world, self.schedule = world, Schedule(config, dataset.counts["train"], world.size)
+        self.world, self.schedule = world, Schedule(config, dataset.counts["train"])
         self.rows = batch_rows(config, world.rank, world.size)
         self.rows_B = torch.tensor(self.rows, device=world.device)
         # Before DeepSpeed starts, so that it takes its master weights from these.
@@ -58,11 +58,9 @@ class Trainer:
         self.steps_done = saved.metadata.step if saved else 0
         groups = parameter_groups(self.network, self._plan_phases(), config.optim.weight_decay)
         schedule_weight_gradients(self.network)
-        objective = Objective(self.network, config.train, world)
+        objective = Objective(self.network, config.train, world, self.context.padding)
         self.prepare = torch.compile(self._prepare, dynamic=False) if objective.is_compiled else self._prepare
-        self.engine = Engine(
-            objective, groups, config.train, config.optim, config.parallel.zero, self.context
-        )
+        self.engine = Engine(objective, groups, config, self.context)
         is_shipped = config.runs_shipped_code and model is None and task is None
         self.is_graphed = uses_cuda_graphs(config, world, objective.is_compiled, is_shipped)
         self.run_step: list[Callable[..., dict[str, Tensor]]] = [
@@ -160,7 +158,7 @@ class Trainer:
             losses.append(loss.detach())
             for name, layer in self.layers.items() if report else ():
                 if layer.routing is not None:
-                    summaries.setdefault(name, []).append(summarise(layer.routing))
+                    summaries.setdefault(name, []).append(summarise(layer.routing, self.context.padding))
         measured = self._measure(losses, summaries) if report else {}
         return measured | {"train/grad_norm": self.engine.step()}
 

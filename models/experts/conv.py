@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pmoe.models.context import Group
+from pmoe.models.context import Group, weighted
 from pmoe.models.experts.base import Experts, Init
 from pmoe.models.norm import EPS, track
 from pmoe.models.ops.permutation import Permutation
@@ -57,15 +57,17 @@ class ConvExperts(Experts):
     def dispatch(self, x_GSD: Tensor, plan: Plan) -> list[Tensor]:
         assert isinstance(plan, Slots)
         gated_EGCD = plan.dispatch(x_GSD) * plan.gate_EGC[..., None].to(x_GSD.dtype)
-        return [gated_EGCD, plan.index_EGC]
+        inputs, group = [gated_EGCD, plan.index_EGC], x_GSD.shape[1] // self.patches
+        weight_B = self.image_weights(len(x_GSD) * group) if self.context.sync_batch_norm else None
+        return inputs if weight_B is None else [*inputs, weight_B[::group].expand(plan.shape[:2])]
 
     def compute(self, patches: int, *inputs: Tensor) -> Tensor:
-        x_LGCD, index_LGC = inputs
+        x_LGCD, index_LGC, *weights_LG = inputs
         experts, groups, _ = index_LGC.shape
         group, area, taps = patches // self.patches, self.size[0] * self.size[1], self.kernel**2
         # One more pixel, of zeros, stands for all that were not routed.
         x_LMI = F.pad(x_LGCD.reshape(experts, -1, self.channels).to(self.weight.dtype), (0, 0, 0, 1))
-        scale_L1I, shift_L1I = self._normaliser(x_LMI, groups * group * area)
+        scale_L1I, shift_L1I = self._normaliser(x_LMI, groups * group * area, *weights_LG)
         y_LMW = torch.bmm((x_LMI * scale_L1I).add_(shift_L1I).relu_(), self.usable(self.weight).flatten(2))
 
         # Each product goes to a row of the stacked maps; the background's go to rows after those.
@@ -95,15 +97,22 @@ class ConvExperts(Experts):
     def combine(self, y: Tensor, plan: Plan, patches: int) -> Tensor:
         return y.permute(1, 2, 3, 0, 4).flatten(3).flatten(1, 2)
 
-    def _normaliser(self, x_LMI: Tensor, pixels: int) -> tuple[Tensor, Tensor]:
+    def _normaliser(
+        self, x_LMI: Tensor, pixels: int, weight_LG: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """BatchNorm as a scale and a shift, over maps that are zero wherever nothing was routed."""
         mean_LI, var_LI = self.running_mean, self.running_var
         if self.training:
             # An expert sees the patches of its whole expert group already.
             group = self.context.replicas if self.context.sync_batch_norm else Group()
-            mean_LI, square_LI = group.mean(torch.stack([x_LMI.sum(1), x_LMI.square().sum(1)]) / pixels)
+            counted_LMI, count = x_LMI, float(pixels * group.size)
+            if weight_LG is not None:
+                weight_M = weight_LG[0].repeat_interleave((x_LMI.shape[1] - 1) // weight_LG.shape[1])
+                counted_LMI, count = weighted(x_LMI, F.pad(weight_M, (0, 1)), 1), self.real_count(count)
+            sums_2LI = torch.stack([counted_LMI.sum(1), (counted_LMI * x_LMI).sum(1)])
+            mean_LI, square_LI = group.mean(sums_2LI / pixels)
             var_LI = (square_LI - mean_LI.square()).clamp(min=0)
-            track(self.running_mean, self.running_var, mean_LI, var_LI, pixels * group.size)
+            track(self.running_mean, self.running_var, mean_LI, var_LI, count)
         scale_LI = self.usable(self.norm_weight) * (var_LI + EPS).rsqrt()
         return scale_LI[:, None], (self.usable(self.norm_bias) - mean_LI * scale_LI)[:, None]
 

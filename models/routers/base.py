@@ -179,9 +179,11 @@ class Router(Clocked, ParallelModule, SelfInitialising):
         if self.training and self.loss_weights:
             # With one patch an image there is nothing to balance inside an image: balance the whole batch.
             context = self.context if patches == 1 else SINGLE_PROCESS
-            scores = Scores(logits_GSE, probability_GSE, choices, capacity, context.world, votes)
+            weight_B = self.image_weights(len(logits_GSE) * self.group)
+            weight_G = None if weight_B is None else weight_B[:: self.group]
+            scores = Scores(logits_GSE, probability_GSE, choices, capacity, context.world, votes, weight_G)
             if patches == 1:
-                scores = scores.as_one_group()
+                scores = scores.as_one_group(weight_B)
             for name, weight in self.loss_weights.items():
                 loss = LOSSES[name](scores)
                 losses[name], total = loss.detach(), total + weight * loss

@@ -4,12 +4,13 @@ import math
 from typing import NamedTuple
 
 from pmoe.data.info import DataInfo
+from pmoe.engine.config.layout import micro_batch
 from pmoe.engine.config.schedule import Schedule
 from pmoe.engine.config.sections import Config
 from pmoe.engine.parallel.planning.cost import Cost, best, costs
 from pmoe.engine.parallel.planning.hardware import Hardware
 from pmoe.engine.parallel.planning.workload import Workload
-from pmoe.engine.training.layouts import micro_batch, update_of, workload_of
+from pmoe.engine.training.layouts import update_of, workload_of
 from pmoe.studies.tables import Row
 
 
@@ -27,7 +28,7 @@ class Job(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return Schedule(self.config, self.train_images, self.ranks).steps
+        return Schedule(self.config, self.train_images).steps
 
     def workload(self, device_type: str) -> Workload:
         return workload_of(self.config, self.info, micro_batch(self.config, self.ranks), device_type)

@@ -119,10 +119,10 @@ def plan(
 
 
 def _check_batch(config: Config, ranks: Sequence[int], experts: Sequence[int] | None, images: int) -> None:
-    """For all points at once, so that the size that it names works for all."""
+    """For all points at once, so that the size that it names works for all. Padding would blur a study."""
     size, most = config.train.batch_size, images // max(ranks) * min(ranks)
     routed = make_config(keys_of(config), {"moe.experts": max(experts)}) if experts else config
-    unit = layout.batch_unit(routed, math.lcm(*ranks))
+    unit = layout.batch_unit(routed) * math.lcm(*ranks)
     if size % unit == 0 and size <= most:
         return
     listed = ", ".join(map(str, ranks))

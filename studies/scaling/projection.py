@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pmoe.data.loading.dataset import open_dataset
+from pmoe.engine.config.layout import micro_batch
 from pmoe.engine.monitoring.profiling import PHASES
 from pmoe.engine.parallel.planning.cost import CostModel
 from pmoe.engine.parallel.planning.hardware import Hardware
 from pmoe.engine.parallel.planning.traffic import Layout
-from pmoe.engine.training.layouts import micro_batch, update_of, workload_of
+from pmoe.engine.training.layouts import update_of, workload_of
 from pmoe.studies.scaling.points import ScalingPoint
 from pmoe.studies.tables import Row
 

@@ -105,7 +105,7 @@ def load_study(name: str, out: Path, overrides: Iterable[str] = ()) -> Study:
                 place["data.samples"] = samples
             try:
                 config = make_config(under, *layers, cell, place)
-                check_batch(config, 1)
+                check_batch(config)
             except UserError as error:
                 raise UserError(f"{path}, model {model}: {error}") from error
             points.append(Point({"model": model} | {key: _plain(cell[key]) for key in cell}, config))

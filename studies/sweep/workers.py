@@ -48,7 +48,7 @@ class Workers:
 
         os.environ["DS_ACCELERATOR"] = kind = devices.pick_device(device).type
         gpus = torch.cuda.device_count() if kind == "cuda" else 0
-        self.cores = devices.threads([devices.here(0, torch.device("cpu"))], 0)
+        self.cores = devices.threads(*devices.core_shares([devices.here(0, torch.device("cpu"))])[0])
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // BYTES_A_JOB
         self.jobs = max(1, min(tasks, jobs or gpus or min(self.cores, room)))
         # One server does the slow imports for all. With a GPU they may start CUDA, which no fork survives.

@@ -49,7 +49,7 @@ def ops_of_a_step(world, ranks):
     sizes = [f"train.batch_size={2 * ranks}", f"parallel.expert_ranks={node_ranks}"]
     config = load_recipe("cifar10-vit-moe", keys + sizes)
     dataset = open_dataset(config.data, 0)
-    trainer = Trainer(config, dataset, World(0, ranks, node_ranks, world.device, None, None))
+    trainer = Trainer(config, dataset, World(0, ranks, node_ranks, world.device, None))
     first, second = itertools.islice(dataset.train_batches(2 * ranks, trainer.rows, 0), 2)
     trainer.step(first)
     # These two read a tensor without an op.

@@ -3,8 +3,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from pmoe.engine.config.keys import FIELDS, keys_of
 from pmoe.engine.config.layout import batch_rows, check_expert_ranks
@@ -105,17 +103,8 @@ def test_a_mistake_is_reported_before_torch_is_imported():
 def test_impossible_layouts_list_possible_ones():
     with pytest.raises(UserError, match=r"moe.experts=4 cannot be split .*=3; use 1, 2 or 4"):
         check_expert_ranks(4, 3, 4)
-    with pytest.raises(UserError, match=r"train.batch_size=32 .* 3 ranks.* 30 or 33"):
-        batch_rows(load_recipe("tiny-vit"), 0, 3)
-
-
-@given(st.integers(1, 5), st.integers(1, 4), st.integers(1, 4))
-def test_ranks_share_each_micro_batch_in_order(ranks, accumulate, each):
-    size = ranks * accumulate * each
-    config = load_recipe("tiny-vit", [f"train.batch_size={size}", f"train.accumulate={accumulate}"])
-    rows = [batch_rows(config, rank, ranks) for rank in range(ranks)]
-    in_order = [row for m in range(accumulate) for mine in rows for row in mine[m * each : (m + 1) * each]]
-    assert in_order == list(range(size))
+    with pytest.raises(UserError, match=r"train.batch_size=32 .* train.accumulate=3 .* 30 or 33"):
+        batch_rows(load_recipe("tiny-vit", ["train.accumulate=3"]), 0, 1)
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,10 @@ def test_expert_groups_can_stay_inside_a_node(hosts, together):
     assert devices.node_ranks([place(node=node) for node in hosts]) == together
 
 
+def threads(places, rank):
+    return devices.threads(*devices.core_shares(places)[rank])
+
+
 def places_seeing(monkeypatch, shown):
     """A node's ranks, each shown the given GPUs by a stand-in for CUDA."""
     places = []
@@ -163,14 +167,14 @@ def test_ranks_share_physical_cores_within_the_quota(env, monkeypatch, tmp_path)
     for cpu in range(24):
         write(f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list", f"{cpu % 12},{cpu % 12 + 12}\n")
     unbound = [devices.here(0, torch.device("cpu"))] * 3
-    assert devices.threads([*unbound, place("elsewhere")], 0) == 4
-    assert devices.threads([place(cores="012"), place(cores="3")], 0) == 3
+    assert threads([*unbound, place("elsewhere")], 0) == 4
+    assert threads([place(cores="012"), place(cores="3")], 0) == 3
     write("fs/cgroup/cpu.max", "600000 100000\n")
-    assert devices.threads(unbound, 0) == 2
+    assert threads(unbound, 0) == 2
     env["OMP_NUM_THREADS"] = "1"
-    assert devices.threads(unbound, 0) == 1
+    assert threads(unbound, 0) == 1
     env["TORCHELASTIC_RUN_ID"] = "none"
-    assert devices.threads(unbound, 0) == 2
+    assert threads(unbound, 0) == 2
 
 
 PTY = TASK | {"SLURM_PTY_PORT": "4000", "SLURM_PROCID": "0"}

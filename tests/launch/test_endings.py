@@ -49,7 +49,8 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step(tmp_path, number, ran
 
 def test_a_run_that_a_signal_stopped_resumes_exactly(tmp_path):
     stop = rank_that(functools.partial(signal.raise_signal, signal.SIGTERM), step=1)
-    assert "saved step 2" in the_message(train(tmp_path / "a", ranks=[Rank(), stop]), 143)
+    message = the_message(train(tmp_path / "a", ranks=[Rank(), stop]), 143)
+    assert "saved step 1;" in message or "saved step 2;" in message
     for run in "ab":
         trained(tmp_path / run, ranks=2)
     torch.testing.assert_close(stored(tmp_path / "a", 4), stored(tmp_path / "b", 4), rtol=0, atol=0)

@@ -96,8 +96,8 @@ def test_the_remedies_for_a_refused_resume(tmp_path):
     trained(tmp_path / "another", "moe.experts=2")
     trained(run, found(r"set (train\.stop_at=\d+)", the_message(train(run, "train.steps=2"))))
     assert saved_steps(run) == [1, 2]
-    ranks = found(r"keeps its batch size, so use (\d+) ranks", the_message(train(run, ranks=3)))
-    trained(run, "train.stop_at=3", ranks=int(ranks))
+    fallen_back = trained(run, "train.stop_at=3", "parallel.expert_ranks=2", ranks=3)
+    assert "parallel.expert_ranks=2 does not divide the 3 ranks" in fallen_back.err
     trained(run, "optim.lr=0.5", found(r"add (--\w+)", the_message(train(run, "optim.lr=0.5"))))
     assert [line["train/lr"] for line in metrics.read(run)] == [0.05, 0.05, 0.05, 0.5]
 

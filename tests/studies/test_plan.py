@@ -15,7 +15,6 @@ from pmoe.engine.parallel.planning.cost import Update, costs
 from pmoe.engine.parallel.planning.hardware import H100
 from pmoe.engine.parallel.planning.workload import Stage, Workload
 from pmoe.engine.training.trainer import Trainer
-from pmoe.errors import UserError
 from pmoe.launch import cli
 from tests.jobs import run_job
 from tests.ranks import run_ranks
@@ -68,10 +67,9 @@ def test_memory_overrules_speed_and_hours_count_every_rank(plan):
     assert replicated["gpu_hours"] == pytest.approx(2 * 100 * (50_000 // 128) * replicated["step_ms"] / 3.6e6)
 
 
-def test_a_plan_names_batch_norms_all_reduces_and_refuses_a_batch_that_cannot_be_split(plan):
+def test_a_plan_names_batch_norms_all_reduces_and_pads_a_batch_that_the_ranks_do_not_divide(plan):
     assert "BatchNorm adds 14 blocking all-reduces" in plan("cifar10-wrn-pmoe", "--nodes", "2")
-    with pytest.raises(UserError, match="cannot be split over 24 ranks"):
-        plan("cifar10-wrn-pmoe", "--nodes", "3")
+    assert "3 x 8 ranks with 6 images each" in plan("cifar10-wrn-pmoe", "--nodes", "3")
 
 
 def held_bytes(world):
