@@ -2,7 +2,7 @@
 
 One run is broken again and again, on changing layouts. Every job must start from the last complete
 checkpoint, see an unbroken run's batches and end without a hang, and the run must finish.
-The full disk and the cut link need root.
+The full disk, the cut link and the lost node need root.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from tests.faults import MOMENTS, Trial
+from tests.faults import ELASTIC_FAULTS, MOMENTS, Trial
 from tests.jobs import FORKS
 from tests.namespaces import Unavailable, system
 
@@ -26,11 +26,11 @@ def main() -> None:
     os.environ["DS_ACCELERATOR"] = "cpu"
     FORKS.set_forkserver_preload(["pmoe.engine.training.job", "pmoe.launch.cli", "torch._dynamo"])
     with tempfile.TemporaryDirectory(prefix="pmoe-faults-") as folder:
-        trial = Trial(Path(folder), args.kills + 3, args.seed)
+        trial = Trial(Path(folder), args.kills + 3 + ELASTIC_FAULTS, args.seed)
         trial.run.mkdir()
         faults: list[Callable[[], None]]
         faults = [functools.partial(trial.kill, trial.random.choice(MOMENTS)) for _ in range(args.kills)]
-        faults += [trial.truncate, trial.cut_link]
+        faults += [trial.truncate, trial.cut_link, trial.lose_a_node]
         try:
             system("mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", trial.run)
             faults.append(trial.fill_disk)
@@ -42,7 +42,7 @@ def main() -> None:
                 try:
                     fault()
                 except Unavailable as error:
-                    print(f"no cut link: {error}")
+                    print(f"no nodes to cut off or lose: {error}")
             drift = trial.finish()
         finally:
             if trial.run.is_mount():

@@ -75,10 +75,15 @@ def deepspeed_moe(case: Case, expert_ranks: int) -> DeepSpeedMoE:
     )
 
 
+def without_graph_breaks() -> Any:
+    """DeepSpeed's layer reads its capacity from a tensor, which by default ends a compiled graph."""
+    return torch._dynamo.config.patch(capture_scalar_outputs=True)
+
+
 def peer_layer(case: Case, compiled: bool = False) -> tuple[nn.Module, Forward]:
     layer = deepspeed_moe(case, joined().size).to(joined().device)
     layer.set_deepspeed_parallelism()
-    run = torch.compile(layer, dynamic=False) if compiled else layer
+    run = without_graph_breaks()(torch.compile(layer, dynamic=False).forward) if compiled else layer
     return layer, lambda x: run(x)[:2]
 
 

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import pmoe
-from benchmarks.layer import Case, deepspeed_moe
+from benchmarks.layer import Case, deepspeed_moe, without_graph_breaks
 from benchmarks.work import Work, joined
 from pmoe.engine.config.sections import Config
 from pmoe.engine.parallel.buckets import bucket_values
@@ -33,20 +33,23 @@ class Tuning(NamedTuple):
     bf16_wire: bool = False
     zero: int = 0
     compiled: bool = False
+    bf16_weights: bool = False
+    """DeepSpeed's own bf16 mode in place of autocast: weights and activations are all bf16."""
 
     def __str__(self) -> str:
         wire, zero = ", bf16 wire" if self.bf16_wire else "", f", ZeRO {self.zero}" if self.zero else ""
         return f"DeepSpeed, experts over {self.expert_ranks}{wire}{zero}"
 
 
-def _task_loss(config: Config, shape: Shape) -> Callable[[nn.Module], Tensor]:
+def _task_loss(config: Config, shape: Shape, bf16_weights: bool = False) -> Callable[[nn.Module], Tensor]:
     """On a batch that is ready on the device."""
     device, count = joined().device, config.train.batch_size // joined().size
-    images = torch.randn(count, *shape[:3], device=device)
+    images = torch.randn(count, *shape[:3], device=device, dtype=torch.bfloat16 if bf16_weights else None)
+    autocasts = config.train.precision == "bf16" and not bf16_weights
     labels = torch.randint(shape.classes, (count,), device=device)
 
     def loss(network: nn.Module) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=config.train.precision == "bf16"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocasts):
             return F.cross_entropy(network(images).float(), labels)
 
     return loss
@@ -83,6 +86,7 @@ def deepspeed_step(config: Config, shape: Shape, case: Case, tuning: Tuning) -> 
     settings: dict[str, Any] = {
         "train_batch_size": config.train.batch_size,
         "gradient_clipping": config.optim.clip,
+        "bf16": {"enabled": tuning.bf16_weights},
     }
     if tuning.bf16_wire:
         settings["communication_data_type"] = "bf16"
@@ -91,12 +95,14 @@ def deepspeed_step(config: Config, shape: Shape, case: Case, tuning: Tuning) -> 
         settings["zero_optimization"] = {"stage": tuning.zero, **overlap}
     engine = deepspeed.initialize(model=network, optimizer=optimizer, config=settings)[0]
     if tuning.compiled:
-        network.compile()
-    task_loss = _task_loss(config, shape)
+        # Blocks share their graphs. The whole network's would unroll every expert of every layer.
+        for block in network.get_submodule("blocks").children():
+            block.compile(dynamic=False)
+    task_loss = _task_loss(config, shape, tuning.bf16_weights)
 
     def work() -> None:
         transport = patch.object(sharded_moe._AllToAll, "apply", partial(_all_to_all, tuning.bf16_wire))
-        with transport if device.type == "cpu" else nullcontext():
+        with without_graph_breaks(), transport if device.type == "cpu" else nullcontext():
             # Not through the engine, which turns off an autocast that surrounds it.
             loss = task_loss(network) + 0.01 * sum(layer.loss for layer in layers)
         engine.backward(loss)

@@ -39,7 +39,9 @@ def compare(name: str, case: Case) -> Row:
     peer = partial(deepspeed_step, config, shape_of(dataset.info), case)
     steps: dict[str, Work] = {"ours": TrainingStep(config, dataset), "peer": peer(tuning)}
     if device.type == "cuda":
-        steps["peer_compiled"] = peer(tuning._replace(compiled=True))
+        compiled = tuning._replace(compiled=True)
+        steps["peer_compiled"] = peer(compiled)
+        steps["peer_bf16"] = peer(compiled._replace(bf16_weights=True, zero=1))
     # The floor is the step's FLOPs at the rate of one large matmul.
     size = 8192 if device.type == "cuda" else 2048
     square = torch.randn(size, size, device=device, dtype=torch.bfloat16 if device.type == "cuda" else None)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.timing import Row
 from tests.jobs import free_port
-from tests.namespaces import ADDRESSES, system, two_nodes
+from tests.namespaces import ADDRESSES, linked_nodes, throttle
 
 RATE = "PMOE_LINK_MBIT"
 """In the ranks' environment: the link's rate, or 0 for the loopback."""
@@ -27,10 +27,9 @@ def across_link(suite: str, mbit: int, node_ranks: int = 1) -> list[Row]:
     with ExitStack() as stack:
         result = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "rows.json"
         command = [sys.executable, "-m", "benchmarks", suite, "--json", str(result)]
-        nodes = stack.enter_context(two_nodes()) if mbit else []
+        nodes = stack.enter_context(linked_nodes()) if mbit else []
         for node in nodes:
-            shaping = f"qdisc add dev wire root tbf rate {mbit}mbit burst 64kb latency 200ms"
-            system("tc", "-n", node, *shaping.split())
+            throttle(node, mbit)
         ranks = []
         for rank in range(2 * node_ranks):
             number, local_rank = divmod(rank, node_ranks)

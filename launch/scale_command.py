@@ -92,9 +92,14 @@ def _local_ranks(config: "Config") -> int:
     return max(1, len(os.sched_getaffinity(0)) // (config.parallel.threads or 1))
 
 
+CORES_A_GPU = 8
+"""As `pmoe sbatch` asks for. With Slurm's default of one, the loader would bind every point."""
+
+
 def _write_job(out: Path, ranks: int, node_ranks: int, config: "Config", argv: Sequence[str]) -> Path:
     each = min(ranks, node_ranks)
     gpus = f"#SBATCH --gpus-per-node={each}\n" if config.parallel.device != "cpu" else ""
+    cores = config.parallel.threads or (CORES_A_GPU if gpus else 1)
     path = out / f"{ranks}-ranks.sbatch"
     folders.write(
         path,
@@ -102,6 +107,8 @@ def _write_job(out: Path, ranks: int, node_ranks: int, config: "Config", argv: S
         "# Any launcher will do in place of srun. The output folder must be shared by the nodes.\n"
         f"#SBATCH --job-name=pmoe-scale\n#SBATCH --time=00:30:00\n#SBATCH --nodes={math.ceil(ranks / each)}\n"
         f"#SBATCH --ntasks={ranks}\n#SBATCH --ntasks-per-node={each}\n{gpus}"
+        f"#SBATCH --cpus-per-task={cores}\n"
+        "# Some versions of srun do not inherit it.\nexport SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK\n"
         f"cd {shlex.quote(str(Path.cwd()))} || exit\n"
         f"srun pmoe {shlex.join(map(without_credentials, argv))}\n",
     )

@@ -27,7 +27,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     add_stored_options(evaluate)
     evaluate.add_argument("--split", default="test", help="default: test")
     evaluate.set_defaults(run=_evaluate)
-    check = commands.add_parser("check", help="before a long job: try its data, folder, memory and layout")
+    check = commands.add_parser("check", help="before a long job: try its links, data, step and saving")
     check.set_defaults(run=_check)
     for parser in (train, check):
         parser.add_argument("recipe", help="a YAML file, or the name of a shipped recipe")
@@ -102,9 +102,9 @@ def _check(args: argparse.Namespace) -> None:
     world = on_ranks(args, config.parallel)
     from pmoe.engine.training.check import check
 
-    for line in check(config, world, args.amend):
+    for topic, found in check(config, world, args.amend):
         if world.rank == 0:
-            print(line, flush=True)
+            print(f"{topic:<11}{found}", flush=True)
 
 
 def _evaluate(args: argparse.Namespace) -> None:

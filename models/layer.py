@@ -15,6 +15,7 @@ from pmoe.models.context import ParallelContext
 from pmoe.models.counter import StepCounter
 from pmoe.models.experts.base import DEFERRED, Experts
 from pmoe.models.experts.mlp import ACTIVATIONS, Gated, MlpExperts
+from pmoe.models.ops.exporting import is_exporting
 from pmoe.models.ops.fused_mlp import Activation
 from pmoe.models.plan import Slots
 from pmoe.models.precision import for_matmul, full_precision
@@ -123,8 +124,7 @@ class MoE(StepCounter):
         step = self._step(images, recomputing) if self.training else None
         with record_function("pmoe.routing"), full_precision(x_BND):
             routing = self.router(x_BND, step)
-            # Not `is_exporting()`, which torch 2.11's compiler takes for true in every graph.
-            if not recomputing and not torch.compiler._is_exporting_flag:
+            if not recomputing and not is_exporting():
                 self._record(routing)
             plan = routing.plan
             x_GSD = x_BND.reshape(plan.shape[1], -1, width)

@@ -12,16 +12,20 @@ from pathlib import Path
 
 from pmoe.engine.checkpoints import checkpoint
 from pmoe.engine.monitoring import metrics
+from tests.elastic import ElasticJob
 from tests.jobs import Ended, Job, Rank, run_job
-from tests.namespaces import ADDRESSES, enter, system, two_nodes
+from tests.namespaces import ADDRESSES, enter, linked_nodes, system
 
 RECIPE = (
     "train tiny-vit moe.router=top_k model.drop_path=0.1 data.flip=true data.test_samples=50 "
     "train.batch_size=16 train.ema=0.9 optim.name=adamw optim.lr=1e-3 eval.every=0 checkpoint.every=2"
 )
-LAYOUTS = [(1, 1), (2, 1), (2, 2), (4, 2), (4, 4)]
+LAYOUTS = [(1, 1), (2, 1), (2, 2), (3, 1), (3, 2), (4, 2), (4, 4), (5, 4)]
+"""Ranks, and the expert ranks that are asked for. 3 and 5 divide neither those nor the batch."""
 MOMENTS = ("start", "train", "train", "save", "save")
 STEPS_A_FAULT = 10
+ELASTIC_FAULTS = 10
+"""As how many a node's loss and return counts. The job trains on while the node starts."""
 TIMEOUT = 10
 
 
@@ -51,7 +55,7 @@ class Trial:
         self.resumes_from = self.last_step()
         return Job([*self.recipe, f"run.dir={self.run}", *layout, *overrides], ranks or size, hold)
 
-    def end(self, job: Job) -> Ended:
+    def end(self, job: Job | ElasticJob) -> Ended:
         ended = job.end()
         expect("Traceback" not in ended.err, ended, "no traceback")
         first = min((step for step, _ in ended.batches), default=self.resumes_from + 1)
@@ -128,7 +132,7 @@ class Trial:
         self.counts["full disks"] += 1
 
     def cut_link(self) -> None:
-        with two_nodes() as nodes:
+        with linked_nodes() as nodes:
             env = {"MASTER_ADDR": ADDRESSES[0], "LOCAL_RANK": "0"}
             ranks = [Rank(env, functools.partial(enter, node)) for node in nodes]
             with self.start(f"parallel.timeout={TIMEOUT}", ranks=ranks, hold=3) as job:
@@ -142,6 +146,23 @@ class Trial:
         self.counts[f"seconds from the cut to the end, at parallel.timeout={TIMEOUT}"] = round(
             time.monotonic() - cut
         )
+
+    def lose_a_node(self) -> None:
+        """Of three under elastic torchrun. It comes back, and nobody restarts anything."""
+        self.resumes_from = self.last_step()
+        stop = self.resumes_from + ELASTIC_FAULTS * STEPS_A_FAULT
+        argv = [*self.recipe, f"run.dir={self.run}", f"train.stop_at={stop}"]
+        with linked_nodes(3) as nodes, ElasticJob(argv, nodes) as job:
+            job.until_it_trains_on(3)
+            job.kill(victim := self.random.choice([1, 2]))
+            killed = time.monotonic()
+            job.until_it_trains_on(2, steps=1)
+            self.counts["seconds from a node's death to the next step"] = round(time.monotonic() - killed)
+            job.bring_back(victim)
+            job.until_it_trains_on(3)
+            ended = self.end(job)
+        expect(ended.codes == [0] * 3 and self.last_step() == stop, ended, "all three nodes to finish")
+        self.counts["nodes lost and regained"] += 1
 
     def finish(self) -> float:
         """Gives the largest difference from the unbroken run's losses."""

@@ -44,7 +44,7 @@ class Rank(NamedTuple):
     """Runs in the rank's process, before the command."""
 
 
-def _run(argv: Sequence[str], rank: Rank, folder: Path, hold: int) -> None:
+def run_rank(argv: Sequence[str], rank: Rank, folder: Path, hold: int) -> None:
     from pmoe.engine.training.trainer import Trainer
     from pmoe.launch.cli import main
 
@@ -72,15 +72,26 @@ def _run(argv: Sequence[str], rank: Rank, folder: Path, hold: int) -> None:
     main(argv)
 
 
+def job_folder() -> Path:
+    """For what the ranks print, and the batches that they see."""
+    folder = Path(tempfile.mkdtemp(prefix="pmoe-job-"))
+    for name in ("out", "err", "batches"):
+        (folder / name).touch()
+    return folder
+
+
+def batches_in(folder: Path) -> list[tuple[int, list[list[int]]]]:
+    """For each step that a rank began: its row, sample id and image checksum for every image."""
+    return [json.loads(line) for line in (folder / "batches").read_text().split("\n")[:-1]]
+
+
 class Job:
     """`pmoe ARGV` on ranks with no launcher, so that nothing but the ranks themselves ends them."""
 
     def __init__(self, argv: Sequence[object], ranks: int | Sequence[Rank] = 1, hold: int = 0) -> None:
         """The ranks wait for `release` at this job's step `hold`, so they cannot outrun a fault."""
         ranks = [Rank()] * ranks if isinstance(ranks, int) else ranks
-        self.folder = Path(tempfile.mkdtemp(prefix="pmoe-job-"))
-        for name in ("out", "err", "batches"):
-            (self.folder / name).touch()
+        self.folder = job_folder()
         shared = {
             "WORLD_SIZE": str(len(ranks)),
             "MASTER_ADDR": "127.0.0.1",
@@ -93,7 +104,7 @@ class Job:
         for number, rank in enumerate(ranks):
             env = {**shared, "RANK": str(number), "LOCAL_RANK": str(number), **rank.env}
             args = [str(word) for word in argv], rank._replace(env=env), self.folder, hold
-            self.processes.append(FORKS.Process(target=_run, args=args))
+            self.processes.append(FORKS.Process(target=run_rank, args=args))
             self.processes[-1].start()
 
     def __enter__(self) -> Self:
@@ -107,10 +118,6 @@ class Job:
 
     def read(self, name: str) -> str:
         return (self.folder / name).read_text()
-
-    def batches(self) -> list[tuple[int, list[list[int]]]]:
-        """For each step that a rank began: its row, sample id and image checksum for every image."""
-        return [json.loads(line) for line in self.read("batches").split("\n")[:-1]]
 
     def until(self, happened: Callable[[], object]) -> None:
         wait_for(lambda: happened() or self._ended(), lambda: self.read("err"))
@@ -136,7 +143,7 @@ class Job:
     def end(self) -> "Ended":
         wait_for(self._ended, lambda: self.read("err"))
         codes = [process.exitcode or 0 for process in self.processes]
-        return Ended(codes, self.read("out"), self.read("err"), self.batches())
+        return Ended(codes, self.read("out"), self.read("err"), batches_in(self.folder))
 
 
 class Ended(NamedTuple):

@@ -1,4 +1,4 @@
-"""Two nodes as network namespaces, joined by a link. Needs root and iproute2."""
+"""Nodes as network namespaces, joined by links. Needs root and iproute2."""
 
 import ctypes
 import secrets
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-ADDRESSES = ("10.213.0.1", "10.213.0.2")
-"""Of the two nodes, which reach nothing but each other."""
+ADDRESSES = ("10.213.0.1", "10.213.0.2", "10.213.0.3")
+"""Of the nodes, which reach nothing but each other."""
 
 
 class Unavailable(Exception):
@@ -23,19 +23,36 @@ def system(*words: object) -> None:
 
 
 @contextmanager
-def two_nodes() -> Iterator[list[str]]:
-    """The names of two network namespaces, each with one end, `wire`, of a link."""
-    nodes = [f"pmoe-{secrets.token_hex(4)}" for _ in ADDRESSES]
+def linked_nodes(count: int = 2) -> Iterator[list[str]]:
+    """The names of network namespaces, each with an interface `wire`. More than two meet at a switch."""
     with ExitStack() as stack:
-        for node in nodes:
-            system("ip", "netns", "add", node)
-            stack.callback(system, "ip", "netns", "delete", node)
-        system("ip", "-n", nodes[0], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", nodes[1])
-        for node, address in zip(nodes, ADDRESSES, strict=True):
+
+        def namespace() -> str:
+            system("ip", "netns", "add", name := f"pmoe-{secrets.token_hex(4)}")
+            stack.callback(system, "ip", "netns", "delete", name)
+            return name
+
+        def link(node: str, other: str, end: str) -> None:
+            system("ip", "-n", node, "link", "add", "wire", "type", "veth", "peer", end, "netns", other)
+
+        nodes = [namespace() for _ in range(count)]
+        if count == 2:
+            link(nodes[0], nodes[1], "wire")
+        else:
+            system("ip", "-n", switch := namespace(), "link", "add", "switch", "up", "type", "bridge")
+            for number, node in enumerate(nodes):
+                link(node, switch, f"port{number}")
+                system("ip", "-n", switch, "link", "set", f"port{number}", "up", "master", "switch")
+        for node, address in zip(nodes, ADDRESSES, strict=False):
             system("ip", "-n", node, "address", "add", f"{address}/24", "dev", "wire")
-            for link in ("lo", "wire"):
-                system("ip", "-n", node, "link", "set", link, "up")
+            for interface in ("lo", "wire"):
+                system("ip", "-n", node, "link", "set", interface, "up")
         yield nodes
+
+
+def throttle(node: str, mbit: int) -> None:
+    """What it sends."""
+    system("tc", "-n", node, *f"qdisc add dev wire root tbf rate {mbit}mbit burst 64kb latency 200ms".split())
 
 
 def enter(node: str) -> None:

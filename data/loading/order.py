@@ -34,10 +34,7 @@ class Order:
         self.lane_rows_B = np.bincount(self.lane_B)[self.lane_B]
         # A batch with fewer rows than LANES still draws on as many places, by interleaving strands.
         self.strands = -(-LANES // lanes)
-        self.shards_of, self.samples_of = (
-            lru_cache(1)(self._shards_of),
-            lru_cache(2 * LANES)(self._samples_of),
-        )
+        self.shards_of, self.runs_of = lru_cache(1)(self._shards_of), lru_cache(2 * LANES)(self._runs_of)
 
     def window(self, step: int, rows: Sequence[int]) -> np.ndarray:
         """Sample ids `[steps, rows]`, from `step` to the end of its window."""
@@ -69,7 +66,7 @@ class Order:
         ids = np.empty_like(places)
         for turn in np.unique(turns):
             shard, here = int(shards[turn]), turns == turn
-            ids[here] = self.samples_of(epoch, shard)[places[here] - ends[turn] + self.sizes[shard]]
+            ids[here] = self._samples_at(epoch, shard, places[here] - ends[turn] + self.sizes[shard])
         return ids
 
     def _shards_of(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -77,8 +74,14 @@ class Order:
         shards = shuffled(len(self.sizes), self.seed, epoch, 1)
         return shards, np.cumsum(self.sizes[shards])
 
-    def _samples_of(self, epoch: int, shard: int) -> np.ndarray:
-        size = int(self.sizes[shard])
-        runs = shuffled(-(-size // self.run), self.seed, epoch, 2, shard)
-        inside = (runs[:, None] * self.run + np.arange(self.run)).ravel()
-        return self.firsts[shard] + inside[inside < size]
+    def _runs_of(self, epoch: int, shard: int) -> tuple[np.ndarray, int]:
+        """In the epoch's order, and the turn of the shard's last run, which may be short."""
+        runs = shuffled(-(-int(self.sizes[shard]) // self.run), self.seed, epoch, 2, shard)
+        return runs, int(runs.argmax())
+
+    def _samples_at(self, epoch: int, shard: int, places: np.ndarray) -> np.ndarray:
+        runs, short_turn = self.runs_of(epoch, shard)
+        missing = -int(self.sizes[shard]) % self.run
+        is_after_short = places >= (short_turn + 1) * self.run - missing
+        turns, within = np.divmod(places + missing * is_after_short, self.run)
+        return self.firsts[shard] + runs[turns] * self.run + within

@@ -32,13 +32,21 @@ def claim(run: Path, world: World) -> Iterator[None]:
     """Holds the folder for this job, having proved that checkpoints can be saved in it by all ranks."""
     with ExitStack() as stack:
         world.control.first(lambda: stack.enter_context(folders.claim(run, RUN)))
-        try:
-            token = world.control.first(lambda: _rehearse_a_save(run))
-            world.control.each(lambda: _await(run / token, world.rank))
-        finally:
-            for path in run.glob(".shared-*") if world.rank == 0 else ():
-                shutil.rmtree(path, ignore_errors=True)
+        with scratch(run, world):
+            pass
         yield
+
+
+@contextmanager
+def scratch(run: Path, world: World) -> Iterator[Path]:
+    """A new folder that all ranks see, in a claimed run folder. Those of killed jobs go with it."""
+    try:
+        folder = run / world.control.first(lambda: _rehearse_a_save(run))
+        world.control.each(lambda: _await(folder, world.rank))
+        yield folder
+    finally:
+        for path in run.glob(".shared-*") if world.rank == 0 else ():
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def _rehearse_a_save(run: Path) -> str:

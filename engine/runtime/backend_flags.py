@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import warnings
 
 import torch
 
@@ -13,6 +14,8 @@ def tune(device: torch.device) -> None:
         torch.backends.cudnn.benchmark = True
         # cuDNN would otherwise round fp32 convs to TF32.
         torch.backends.cudnn.allow_tf32 = False
+        # The compiler's advice does not apply: routers are exact on purpose, and their softmax is tiny.
+        warnings.filterwarnings("ignore", r"TensorFloat32 tensor cores|\s*Online softmax is disabled")
         return
     _keep_freed_memory()
     _prefer_onednn()

@@ -49,6 +49,10 @@ def ending_of(error: BaseException) -> Ending:
         return Ending(1, f"{text.partition('. GPU')[0] or 'out of memory'}; {remedy}")
     if re.search("gloo.*Timed out|wait timeout after", text):
         return Ending(1, "a rank is alive, but kept the others waiting; find it, or raise parallel.patience")
+    if type(error).__name__ in ("InductorError", "BackendCompilerFailed", "TritonMissing"):
+        cause = text.partition("Set TORCHDYNAMO_VERBOSE")[0].strip()
+        remedy = "Each node needs a C and a C++ compiler and Python.h; or set train.compile=false"
+        return Ending(1, f"could not compile the step: {cause}\n{remedy}")
     return Ending(1, "".join(traceback.format_exception(error)).rstrip())
 
 

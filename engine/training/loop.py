@@ -12,7 +12,7 @@ import torch
 from pmoe.address import scrubbed
 from pmoe.data.info import DataInfo
 from pmoe.data.loading.dataset import Dataset
-from pmoe.engine.checkpoints.checkpoint import Best, Metadata
+from pmoe.engine.checkpoints.checkpoint import Best
 from pmoe.engine.checkpoints.saver import Saver
 from pmoe.engine.config import resume
 from pmoe.engine.config.keys import keys_of
@@ -26,7 +26,6 @@ from pmoe.engine.monitoring.throughput import Speedometer, peak_tflops
 from pmoe.engine.runtime import signals
 from pmoe.engine.runtime.coordinator import Coordinator
 from pmoe.engine.runtime.world import World
-from pmoe.engine.training.classification import Classification
 from pmoe.engine.training.evaluate import default_split, evaluate, rows_at_once
 from pmoe.engine.training.flops import flops_per_image
 from pmoe.engine.training.prefetch import BATCHES_AHEAD, Prefetcher
@@ -199,16 +198,5 @@ class Loop:
             self.trainer.check_finite()
         for logger in self.loggers:
             logger.flush()
-        metadata = Metadata(
-            step=self.trainer.steps_done,
-            steps=self.trainer.schedule.steps,
-            config=scrubbed(keys_of(self.config)),
-            data=self.dataset.info,
-            data_fingerprint=self.dataset.fingerprint,
-            best=self.best,
-            classifies=isinstance(self.trainer.task, Classification),
-            working_directory=str(Path.cwd()),
-            **dict(self.history),
-        )
-        self.saver.save(self.trainer.state(), metadata)
+        self.saver.save(self.trainer.state(), self.trainer.metadata(self.dataset, self.best, self.history))
         self.saved_at = time.monotonic()

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
 from pmoe import noise
+from pmoe.address import scrubbed
 from pmoe.data.augment import Augment
 from pmoe.data.loading.dataset import Batch, Dataset
-from pmoe.engine.checkpoints.checkpoint import Checkpoint
+from pmoe.engine.checkpoints.checkpoint import Best, Checkpoint, Metadata
 from pmoe.engine.checkpoints.tensor_shards import TensorShard, shards_of, under
+from pmoe.engine.config.keys import keys_of
 from pmoe.engine.config.layout import batch_rows
+from pmoe.engine.config.resume import History
 from pmoe.engine.config.schedule import Schedule
 from pmoe.engine.config.sections import Config
 from pmoe.engine.monitoring.metrics import Metrics
@@ -20,6 +25,7 @@ from pmoe.engine.parallel.late_gradients import schedule_weight_gradients
 from pmoe.engine.runtime.world import World
 from pmoe.engine.training.adapter import Engine
 from pmoe.engine.training.assembly import assemble
+from pmoe.engine.training.classification import Classification
 from pmoe.engine.training.cuda_graphs import GraphedStep, uses_cuda_graphs
 from pmoe.engine.training.ema import MovingAverage
 from pmoe.engine.training.objective import Objective
@@ -59,10 +65,11 @@ class Trainer:
         groups = parameter_groups(self.network, self._plan_phases(), config.optim.weight_decay)
         schedule_weight_gradients(self.network)
         objective = Objective(self.network, config.train, world, self.context.padding)
-        self.prepare = torch.compile(self._prepare, dynamic=False) if objective.is_compiled else self._prepare
+        self.is_compiled = objective.is_compiled
+        self.prepare = torch.compile(self._prepare, dynamic=False) if self.is_compiled else self._prepare
         self.engine = Engine(objective, groups, config, self.context)
         is_shipped = config.runs_shipped_code and model is None and task is None
-        self.is_graphed = uses_cuda_graphs(config, world, objective.is_compiled, is_shipped)
+        self.is_graphed = uses_cuda_graphs(config, world, self.is_compiled, is_shipped)
         self.run_step: list[Callable[..., dict[str, Tensor]]] = [
             GraphedStep(self._run_step, world.device) if self.is_graphed else self._run_step
             for _ in self.losses
@@ -97,10 +104,14 @@ class Trainer:
             )
             if len(own) < len(phases):
                 # A learning rate of 0 freezes it, but its gradient would still count in clipping the rest.
-                parameter.register_hook(lambda grad, own=own: grad * (self.phase in own))
+                parameter.register_hook(partial(self._gradient_in_phases, own))
         if not phase_of:
             raise UserError("the model has no parameter to train; give some requires_grad")
         return phase_of
+
+    def _gradient_in_phases(self, phases: tuple[int, ...], gradient: Tensor | None) -> Tensor | None:
+        """A compiled graph hands None to a parameter that it read but did not differentiate."""
+        return None if gradient is None else gradient * (self.phase in phases)
 
     def _prepare(self, images: Tensor, targets: Tensor, step_seed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         seeds_B = noise.row_seeds(step_seed, self.rows_B)
@@ -199,6 +210,19 @@ class Trainer:
         self._average_statistics()
         weights = self._shards("model", self.network.state_dict())
         return weights + self._shards("ema", self.ema.state) + self.engine.moment_shards()
+
+    def metadata(self, dataset: Dataset, best: Best | None, history: History) -> Metadata:
+        return Metadata(
+            step=self.steps_done,
+            steps=self.schedule.steps,
+            config=scrubbed(keys_of(self.config)),
+            data=dataset.info,
+            data_fingerprint=dataset.fingerprint,
+            best=best,
+            classifies=isinstance(self.task, Classification),
+            working_directory=str(Path.cwd()),
+            **dict(history),
+        )
 
     @contextmanager
     def weights_to_use(self) -> Iterator[nn.Module]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pmoe.models.experts.base import Experts, Init
+from pmoe.models.ops.exporting import is_exporting
 from pmoe.models.ops.fused_mlp import DERIVATIVES, Activation, EarlyGradient, FusedMlp
 from pmoe.models.plan import Plan, Slots, split_evenly
 from pmoe.models.step import Dropout
@@ -140,7 +141,7 @@ class MlpExperts(Experts):
 
     def serve(self, x_GSD: Tensor, plan: Plan) -> Tensor:
         # Evaluation with gradients is how Hessians are taken, and the fused op has no second derivative.
-        plain = torch.compiler.is_exporting() or (torch.is_grad_enabled() and not self.training)
+        plain = is_exporting() or (torch.is_grad_enabled() and not self.training)
         fusable = not isinstance(self.activation, nn.Module) and self.activation in DERIVATIVES
         if plain or not fusable or not isinstance(plan, Slots) or self.dropout.active:
             return super().serve(x_GSD, plan)

@@ -4,6 +4,7 @@ B images, C channels, Y x X pixels, N patches, D width.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +79,7 @@ class ViT(nn.Module):
         self.head = nn.Linear(dim, shape.classes)
 
     def forward(self, images_BCYX: Tensor) -> Tensor:
-        x_BND = self.patch_embed["proj"](images_BCYX).flatten(2).mT.contiguous()
+        x_BND = self._embedded(images_BCYX)
         if self.cls_token is not None:
             x_BND = torch.cat([self.cls_token.expand(x_BND.shape[0], -1, -1), x_BND], 1)
         x_BND = x_BND + self.pos_embed
@@ -103,6 +104,14 @@ class ViT(nn.Module):
         )
         note = "positions resampled from {}x{} to {}x{}".format(*grid, *self.grid)
         return {"pos_embed": torch.cat([tokens_ND, map_1DYX[0].flatten(1).T])[None]}, note
+
+    def _embedded(self, images_BCYX: Tensor) -> Tensor:
+        """The conv as a matmul, since cuDNN has no fast kernel for so few channels."""
+        conv: Any = self.patch_embed["proj"]
+        (rows, columns), side = self.grid, self.patch
+        tiled = images_BCYX.unflatten(3, (columns, side)).unflatten(2, (rows, side))
+        patches = tiled.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+        return F.linear(patches, conv.weight.flatten(1), conv.bias)
 
     def _pooled(self, x_BND: Tensor) -> Tensor:
         if self.pool == "token":

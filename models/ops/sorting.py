@@ -4,11 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pmoe.models.ops.exporting import is_exporting
+
 
 def top(scores: Tensor, count: int) -> Tensor:
     """Indices of the largest fp32 scores along the last dimension, in order, with ties broken by index."""
     scores = scores.detach()
-    if torch.compiler.is_exporting():
+    if is_exporting() or scores.is_cuda:
         return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
     # Integers that order as (-score, index) have no ties, so the fastest sort will do: on CPU, numpy's.
     bits = scores.contiguous().view(torch.int32)

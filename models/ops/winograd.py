@@ -124,6 +124,7 @@ class Conv3x3(nn.Conv2d):
         step = TILE * self.stride[0]
         if (
             x_BIYX.is_cpu
+            # Under torch 2.11 this is true in any compiled graph, and its compiler fails on these convs.
             and not torch.compiler.is_exporting()
             and channels >= MIN_CHANNELS
             and height % step == width % step == 0

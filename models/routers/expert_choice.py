@@ -35,7 +35,10 @@ class ExpertChoice(Router):
         index_EGC = top(self.to_choose_by(scores_GSE, step).permute(2, 0, 1), capacity)
         if gate == "patches":
             scores_GSE = scores_GSE.softmax(1)
-        gate_EGC = scores_GSE.permute(2, 0, 1).gather(2, index_EGC)
+        # Torch 2.11 compiles a gather from the transposed scores into C++ that does not build.
+        place_GSE = torch.arange(scores_GSE.numel(), device=scores_GSE.device).view_as(scores_GSE)
+        place_EGC = place_GSE.permute(2, 0, 1).gather(2, index_EGC)
+        gate_EGC = scores_GSE.flatten().gather(0, place_EGC.flatten()).view_as(index_EGC)
         if gate == "selected":
             gate_EGC = gate_EGC.softmax(2)
         elif gate == "one":

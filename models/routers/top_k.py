@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from pmoe import noise
 from pmoe.models.config import TopKConfig
 from pmoe.models.losses import Votes
+from pmoe.models.ops.exporting import is_exporting
 from pmoe.models.ops.sorting import top
 from pmoe.models.plan import Slots
 from pmoe.models.routers.base import Router, Routing
@@ -104,7 +105,7 @@ class TopK(Router):
         if self._drops_nothing():
             capacity = expert_GSK.shape[1]
             # An exported graph needs static shapes, so there every expert has room for every patch.
-            pooled = capacity > 1 and not torch.compiler.is_exporting()
+            pooled = capacity > 1 and not is_exporting()
         if pooled:
             expert_GSK, gate_GSK = expert_GSK.flatten(0, 1)[None], gate_GSK.flatten(0, 1)[None]
         groups, patches, k = expert_GSK.shape

@@ -37,3 +37,13 @@ def runs_in_one_process(world):
 
 def test_later_runs_of_a_sweep_are_compiled_too():
     assert run_ranks(1, runs_in_one_process) == [2 * GRAPHS]
+
+
+def two_phases(world, compiled):
+    without_code_generation()
+    line = "collage-separate data.shards=digits data.samples=32 train.router_epochs=1"
+    return trajectory(world, config_of(line, f"train.compile={compiled}"))[-1]
+
+
+def test_a_run_in_two_phases_compiles():
+    torch.testing.assert_close(run_ranks(1, two_phases, True), run_ranks(1, two_phases, False))

@@ -84,6 +84,8 @@ GRAPHED = {
 
 
 def with_and_without_graphs(world, line):
+    # Else cuDNN's atomic adds differ from run to run, and a flipped ReLU grows over the steps.
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     results = []
     for graphs in (True, False):
         config = config_of(line, "train.compile=true", f"train.cuda_graphs={graphs}")

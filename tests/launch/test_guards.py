@@ -53,7 +53,7 @@ def test_a_live_job_keeps_its_folder_and_a_dead_one_does_not(tmp_path):
     with endless(tmp_path, "checkpoint.every=1", ranks=1) as first:
         first.until_steps(3)
         assert "another job is running" in the_message(train(tmp_path, ranks=2))
-        first.until_steps(len(first.batches()) + 1)
+        first.until_steps(first.steps_begun() + 1)
         first.signal(0, signal.SIGKILL)
         first.end()
     (tmp_path / ".shared-left-by-a-kill").mkdir()

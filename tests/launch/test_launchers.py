@@ -13,7 +13,7 @@ import pytest
 
 from tests.jobs import Rank, free_port, run_job, wait_for
 from tests.launch.runs import ENDLESS, SHARDED, argv, losses, saved_steps, trained
-from tests.namespaces import ADDRESSES, Unavailable, two_nodes
+from tests.namespaces import ADDRESSES, Unavailable, linked_nodes
 
 BIN = Path(sys.executable).parent
 STEPS = 4
@@ -29,7 +29,7 @@ def alone(tmp_path_factory):
 @pytest.fixture
 def nodes():
     try:
-        with two_nodes() as names:
+        with linked_nodes() as names:
             yield [["ip", "netns", "exec", name] for name in names]
     except Unavailable as error:
         pytest.skip(str(error))
@@ -153,7 +153,7 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed(job, alone):
 
 
 def test_elastic_torchrun_across_two_nodes(job, nodes, alone):
-    for node, address in zip(nodes, ADDRESSES, strict=True):
+    for node, address in zip(nodes, ADDRESSES, strict=False):
         meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[0]}:29400", f"--local-addr={address}"
         options = "--nnodes=2", f"--rdzv-conf=is_host={address == ADDRESSES[0]}", *meeting
         job.start(*node, "torchrun", *options, "-m", "pmoe", *argv(job.run, *ENDLESS))
@@ -163,7 +163,7 @@ def test_elastic_torchrun_across_two_nodes(job, nodes, alone):
 
 
 def test_the_deepspeed_launcher_across_two_nodes(job, nodes, alone, tmp_path):
-    (tmp_path / "hosts").write_text("".join(f"{address} slots=1\n" for address in ADDRESSES))
+    (tmp_path / "hosts").write_text("".join(f"{address} slots=1\n" for address in ADDRESSES[:2]))
     for number, node in enumerate(nodes):
         options = "--hostfile=hosts", "--no_ssh", f"--node_rank={number}", f"--master_addr={ADDRESSES[0]}"
         job.start(*node, "deepspeed", *options, "--module", "pmoe", *argv(job.run, SHARDED))

@@ -106,16 +106,17 @@ def test_any_layout_loads_the_same_state_and_takes_the_same_step(origins, tmp_pa
 def global_batches(ended):
     batches = {}
     for step, rows in ended.batches:
-        batches[step] = sorted(batches.get(step, []) + rows)
+        # A rank's padding repeats rows of the batch.
+        batches[step] = batches.get(step, set()) | set(map(tuple, rows))
     return batches
 
 
-def test_a_run_stopped_mid_epoch_on_two_ranks_goes_on_with_one_and_with_four(tmp_path):
+def test_a_run_stopped_mid_epoch_on_two_ranks_goes_on_with_one_and_with_three(tmp_path):
     # An epoch is 4 steps, so the resumed jobs also cross into the next.
     keys = "train.steps=6", "data.samples=70"
     unbroken = global_batches(trained(tmp_path / "unbroken", *keys, ranks=2))
     trained(tmp_path / "stopped", *keys, "train.stop_at=3", ranks=2)
-    for ranks in (1, 4):
+    for ranks in (1, 3):
         run = shutil.copytree(tmp_path / "stopped", tmp_path / str(ranks))
         assert global_batches(trained(run, *keys, ranks=ranks)) == {
             step: unbroken[step] for step in (4, 5, 6)

@@ -34,7 +34,9 @@ def test_a_study_measures_local_points_and_merges_those_of_its_job_scripts(tmp_p
     command(None, argv)
     assert {row["ranks"] for row in rows("scaling.csv")} == {"1"}
 
-    launch = shlex.split((out / "2-ranks.sbatch").read_text().splitlines()[-1])
+    *header, last = (out / "2-ranks.sbatch").read_text().splitlines()
+    assert "#SBATCH --cpus-per-task=8" in header
+    launch = shlex.split(last)
     assert launch[:2] == ["srun", "pmoe"]
     run_ranks(2, command, launch[2:])
     command(None, argv)

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional as F
 
-from pmoe.engine.parallel.groups import node_ranks, strided_group, torch_group
-from pmoe.engine.parallel.transport import AllToAll
+from pmoe.engine.parallel.groups import gradient_levels, node_ranks, strided_group, torch_group
+from pmoe.engine.parallel.transport import AllToAll, start_average
 
 Clock = Callable[[], float]
 SECONDS = 0.03
@@ -73,15 +73,35 @@ def _rate(
     return amount / min(times)
 
 
-def _gbit(size: int, stride: int, device: torch.device, clock: Clock = time.perf_counter) -> float:
-    """With all such groups sending at once, as in training."""
+def _message_sizes(device: torch.device) -> range:
+    return range(17, 29 if device.type == "cuda" else 22, 2)
+
+
+def all_to_all_gbit(size: int, stride: int, device: torch.device, clock: Clock = time.perf_counter) -> float:
+    """What a rank sends, with all such groups sending at once, as in training."""
     group = torch_group(strided_group(size, stride, "gradients"))
 
     def prepare(count: int) -> Callable[[], float]:
         outbox_R = torch.zeros(size, count // size, dtype=torch.uint8, device=device)
         return lambda: AllToAll(outbox_R, group).wait()[1:].nbytes
 
-    return 8 * _rate(prepare, range(17, 29 if device.type == "cuda" else 22, 2), device, clock) / 1e9
+    return 8 * _rate(prepare, _message_sizes(device), device, clock) / 1e9
+
+
+def all_reduce_gbit(device: torch.device) -> float:
+    """Of averaging gradients over all ranks. It is the bus bandwidth, as nccl-tests count it."""
+    levels, ranks = [torch_group(level) for level in gradient_levels(1)], dist.get_world_size()
+
+    def prepare(count: int) -> Callable[[], float]:
+        values = torch.zeros(count // 4 // ranks * ranks, device=device)
+
+        def average() -> float:
+            start_average(values, levels, 0)()
+            return 2 * values.nbytes * (ranks - 1) / ranks
+
+        return average
+
+    return 8 * _rate(prepare, _message_sizes(device), device) / 1e9
 
 
 def _tflops(device: torch.device, bf16: bool) -> float:
@@ -132,10 +152,10 @@ def _measured(job: object, inside: int, device: torch.device, bf16: bool) -> Har
         return hardware
     hardware = hardware._replace(tflops=_tflops(device, bf16), memory_gb_per_s=memory_rate(device))
     if device.type == "cpu":
-        hardware = hardware._replace(node_gbit=_gbit(nodes, inside, device, time.process_time))
+        hardware = hardware._replace(node_gbit=all_to_all_gbit(nodes, inside, device, time.process_time))
     elif inside > 1:
-        hardware = hardware._replace(node_gbit=_gbit(inside, 1, device))
-    return hardware._replace(link_gbit=_gbit(nodes, inside, device)) if nodes > 1 else hardware
+        hardware = hardware._replace(node_gbit=all_to_all_gbit(inside, 1, device))
+    return hardware._replace(link_gbit=all_to_all_gbit(nodes, inside, device)) if nodes > 1 else hardware
 
 
 def measure(device: torch.device, bf16: bool) -> Hardware:

@@ -1,0 +1,141 @@
+"""Any number of ranks, and many of them."""
+
+import functools
+import resource
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from pmoe.data.loading.dataset import Dataset
+from pmoe.engine.runtime.channel import Channel
+from pmoe.engine.training import job
+from pmoe.engine.training.trainer import Trainer
+from tests.engine.test_parity import NETWORKS, ROUTERS
+from tests.faults import ELASTIC_FAULTS, Trial
+from tests.jobs import Job, Rank
+from tests.launch.runs import QUICK, argv, losses, recipe, stored, succeeded, trained
+from tests.launch.test_resume import global_batches
+from tests.namespaces import Unavailable
+from tests.ranks import run_ranks
+
+
+def control_messages_by_step(world, run):
+    """Those of the training thread."""
+    send, step, sent, by_step = Channel._send, Trainer.step, [], []
+
+    def counted(*args):
+        if threading.current_thread() is threading.main_thread():
+            sent.append(args)
+        send(*args)
+
+    def noted(*args):
+        by_step.append(len(sent))
+        return step(*args)
+
+    Channel._send, Trainer.step = counted, noted
+    job.train(recipe(run, "tiny-vit train.steps=12 checkpoint.every=5"), world, quiet=True)
+    return by_step
+
+
+def test_no_step_waits_for_the_control_group_even_to_log_or_save(tmp_path):
+    for by_step in run_ranks(2, control_messages_by_step, tmp_path):
+        assert len(by_step) == 12 and by_step[0] == by_step[-1] > 0
+
+
+def slow_down(owner, name):
+    work = getattr(owner, name)
+    setattr(owner, name, lambda *args: time.sleep(0.08) or work(*args))
+
+
+def read_slowly():
+    batches = Dataset.train_batches
+    Dataset.train_batches = lambda *args: (time.sleep(0.08) or batch for batch in batches(*args))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(read_slowly, "it waits"), (functools.partial(slow_down, Trainer, "_prepare"), "it computes")],
+    ids=["data", "computing"],
+)
+def test_a_rank_that_holds_the_others_back_is_named_with_the_cause(tmp_path, fault, cause):
+    keys = "train.steps=56", "eval.every=0", "log.every=100", "model.depth=1", "moe.blocks=[0]"
+    ended = trained(tmp_path, *keys, ranks=[Rank(), Rank(before=fault)])
+    (warning,) = [line for line in ended.err.splitlines() if "holds the others back" in line]
+    assert warning.startswith("warning: rank 1 on ") and cause in warning
+
+
+HEAD = "data.shards=digits data.pad_to=32 data.validation=0 optim.lr=0.01 moe.uniform_steps=1"
+RESUMED = {
+    "wrn": NETWORKS["wrn"],
+    **{head: f"cifar10-resnet18-{head} {HEAD}" for head in ("mixture", "sparse")},
+    **{name: line for name, line in ROUTERS.items() if line.startswith("tiny-vit") and name != "in chunks"},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", RESUMED)
+def test_a_batch_of_128_goes_on_with_2_3_7_1_and_5_ranks(tmp_path, case):
+    name, *keys = RESUMED[case].split()
+    keys += [
+        "train.batch_size=128",
+        "train.steps=6",
+        "log.every=1",
+        "checkpoint.every=1",
+        "checkpoint.keep=6",
+    ]
+
+    def run(folder, ranks, *more):
+        return succeeded("train", name, *QUICK, *keys, f"run.dir={tmp_path / folder}", *more, ranks=ranks)
+
+    unbroken = global_batches(run("unbroken", 1))
+    run("resumed", 4, "train.stop_at=1", "parallel.expert_ranks=2")
+    for step, ranks in enumerate((2, 3, 7, 1, 5), 2):
+        ended = run("resumed", ranks, f"train.stop_at={step}", "parallel.expert_ranks=2")
+        assert global_batches(ended) == {step: unbroken[step]}
+        ours, theirs = (stored(tmp_path / folder, step) for folder in ("resumed", "unbroken"))
+        print(
+            case, ranks, max(float((ours[k] - theirs[k]).abs().max()) for k in ours if k.startswith("model"))
+        )
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / "unbroken"), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_node_is_lost_and_comes_back_under_elastic_torchrun(tmp_path):
+    trial = Trial(tmp_path, ELASTIC_FAULTS, seed=0)
+    try:
+        trial.lose_a_node()
+    except Unavailable as error:
+        pytest.skip(str(error))
+    assert trial.finish() < 0.05
+
+
+def few_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+
+def open_files(run, ranks, *keys):
+    """Of each rank in mid-run, on nodes of 4."""
+    places = [Rank({"LOCAL_RANK": str(rank % 4)}, few_files) for rank in range(ranks)]
+    keys = "train.steps=12", "train.batch_size=64", "checkpoint.every=1", "parallel.expert_ranks=4", *keys
+    with Job(argv(run, *keys), places, hold=4) as held:
+        held.until_steps(4)
+        counts = [psutil.Process(process.pid).num_fds() for process in held.processes]
+        held.release()
+        ended = held.end()
+    assert not any(ended.codes), ended.err
+    return counts
+
+
+@pytest.mark.slow
+def test_32_ranks_train_save_and_resume_on_24_with_256_open_files(tmp_path):
+    on_8 = open_files(tmp_path / "few", 8)
+    on_32 = open_files(tmp_path / "many", 32, "train.stop_at=6")
+    open_files(tmp_path / "many", 24)
+    print(on_8, on_32)
+    assert losses(tmp_path / "many") == pytest.approx(losses(tmp_path / "few"), rel=1e-5)
+    # Rank 0 hosts the store. The others average gradients with 6 more nodes, in one group.
+    assert max(on_32[1:]) <= max(on_8[1:]) + 6
