@@ -83,7 +83,7 @@ def without_graph_breaks() -> Any:
 def peer_layer(case: Case, compiled: bool = False) -> tuple[nn.Module, Forward]:
     layer = deepspeed_moe(case, joined().size).to(joined().device)
     layer.set_deepspeed_parallelism()
-    run = without_graph_breaks()(torch.compile(layer, dynamic=False).forward) if compiled else layer
+    run = without_graph_breaks()(torch.compile(layer.forward, dynamic=False)) if compiled else layer
     return layer, lambda x: run(x)[:2]
 
 

@@ -6,7 +6,9 @@ import os
 import pickle
 import time
 import traceback
-from multiprocessing.connection import wait
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -17,7 +19,7 @@ from tests.jobs import FORKS, free_port
 FORKS.set_forkserver_preload(["tests.warm"])
 
 
-def _rank(env, pipe, function, args):
+def _rank(env: dict[str, str], pipe: Connection, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
     from pmoe.engine.runtime.world import join
 
     os.environ.update(env)
@@ -31,7 +33,9 @@ def _rank(env, pipe, function, args):
         pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
 
 
-def run_ranks(size, function, *args, timeout=400, device="cpu"):
+def run_ranks(
+    size: int, function: Callable[..., Any], *args: Any, timeout: float = 400, device: str = "cpu"
+) -> list[Any]:
     """Each rank's result of `function(world, *args)`. Fails as soon as one rank does."""
     context = FORKS if device == "cpu" else multiprocessing.get_context("spawn")
     shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -61,6 +65,6 @@ def run_ranks(size, function, *args, timeout=400, device="cpu"):
             process.join()
 
 
-def without_code_generation(backend="aot_eager"):
+def without_code_generation(backend: Any = "aot_eager") -> None:
     """For the rest of a rank's life, `torch.compile` traces as usual, and spares the time of Inductor."""
     torch.compile = functools.partial(torch.compile, backend=backend)

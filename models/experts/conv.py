@@ -58,7 +58,7 @@ class ConvExperts(Experts):
         assert isinstance(plan, Slots)
         gated_EGCD = plan.dispatch(x_GSD) * plan.gate_EGC[..., None].to(x_GSD.dtype)
         inputs, group = [gated_EGCD, plan.index_EGC], x_GSD.shape[1] // self.patches
-        weight_B = self.image_weights(len(x_GSD) * group) if self.context.sync_batch_norm else None
+        weight_B = self.image_weights(x_GSD.shape[0] * group) if self.context.sync_batch_norm else None
         return inputs if weight_B is None else [*inputs, weight_B[::group].expand(plan.shape[:2])]
 
     def compute(self, patches: int, *inputs: Tensor) -> Tensor:

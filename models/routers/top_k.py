@@ -85,7 +85,7 @@ class TopK(Router):
 
         capacity = self.capacity(logits_GSE.shape[1], config.k)
         plan, tokens_per_expert_E = self._fill(expert_GSK, gate_GSK, capacity)
-        if (weight_B := self.image_weights(len(x_BND))) is not None:
+        if (weight_B := self.image_weights(x_BND.shape[0])) is not None:
             expert_BR = expert_GSK.reshape(len(x_BND), -1)
             is_real_BR = (weight_B > 0).long()[:, None].expand_as(expert_BR)
             tokens_per_expert_E = torch.zeros_like(tokens_per_expert_E).scatter_add(
