@@ -79,7 +79,12 @@ def throughput(case: str, folder: Path, device: torch.device) -> Row:
     samples = webdataset.WebDataset(shards, shardshuffle=len(shards)).shuffle(1000).decode("pil")
     batches = samples.to_tuple("ppm;jpg", "cls").map_tuple(each, None).batched(BATCH)
     loader = DataLoader(
-        batches, None, num_workers=CORES, persistent_workers=True, pin_memory=device.type == "cuda"
+        batches,
+        None,
+        num_workers=CORES,
+        multiprocessing_context="fork",
+        persistent_workers=True,
+        pin_memory=device.type == "cuda",
     )
 
     def peer() -> None:

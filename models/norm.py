@@ -81,7 +81,7 @@ class BatchNorm(nn.BatchNorm2d, ParallelModule):
             return super().forward(x_BCYX)
         weight_B, count = None, float(x_BCYX[:, 0].numel())
         if self.group.size > 1:
-            weight_B, count = self.image_weights(len(x_BCYX)), self.real_count(count * self.group.size)
+            weight_B, count = self.image_weights(x_BCYX.shape[0]), self.real_count(count * self.group.size)
         mean_C, var_C = self._statistics(x_BCYX.detach(), weight_B)
         track(self.running_mean, self.running_var, mean_C, var_C, count)
         return _Normalise.apply(x_BCYX, self.weight, self.bias, mean_C, var_C, self.eps, self.group, weight_B)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,10 +15,8 @@ from pmoe.models.layer import MoE, allow_checkpointing_under_compile, layer_conf
 from pmoe.models.mlp_wiring import Wiring, is_linear, linears_of, recognise
 from pmoe.models.routers.base import Router
 
-ModelT = TypeVar("ModelT", bound=nn.Module)
 
-
-def upcycle(
+def upcycle[ModelT: nn.Module](
     model: ModelT,
     patterns: str | Sequence[str],
     experts: int | None = None,

@@ -6,16 +6,14 @@ saved, recomputation repeats a draw exactly, and it all compiles. B images.
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-Bits = TypeVar("Bits", int, Tensor)
 MASK = 0xFFFFFFFF
 
 
-def mix(x: Bits) -> Bits:
+def mix[Bits: (int, Tensor)](x: Bits) -> Bits:
     """Scrambles 32 bits. Both multipliers are under 2**31, so int64 never overflows."""
     x = (x ^ (x >> 16)) * 0x21F0AAAD & MASK
     x = (x ^ (x >> 15)) * 0x735A2D97 & MASK

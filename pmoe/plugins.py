@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -15,7 +15,6 @@ from pydantic.fields import FieldInfo
 from pmoe.errors import UserError
 from pmoe.section import Section, explain, refuse_switch, suggest
 
-SectionT = TypeVar("SectionT", bound=Section)
 _GIVEN: dict[str, Any] = {}
 
 
@@ -40,7 +39,7 @@ def is_object(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Plugins(Generic[SectionT]):
+class Plugins[SectionT: Section]:
     """All that one key can name. Each is a class, with its keys in the attribute `Config`."""
 
     key: str

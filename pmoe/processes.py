@@ -7,13 +7,10 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import TypeVar
 
 from tqdm import tqdm
 
 from pmoe.errors import UserError
-
-T = TypeVar("T")
 
 
 def end_with_parent() -> None:
@@ -33,7 +30,7 @@ def _start() -> None:
     end_with_parent()
 
 
-def in_parallel(jobs: Sequence[Callable[[], T]], workers: int, verb: str) -> list[T]:
+def in_parallel[T](jobs: Sequence[Callable[[], T]], workers: int, verb: str) -> list[T]:
     """In processes, because tar headers and image files are Python's work and hold the GIL."""
     with tqdm(desc=verb, total=len(jobs), unit="part", disable=None, leave=False) as bar:
         if workers == 1 or len(jobs) <= 1:

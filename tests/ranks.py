@@ -39,7 +39,8 @@ def run_ranks(
     """Each rank's result of `function(world, *args)`. Fails as soon as one rank does."""
     context = FORKS if device == "cpu" else multiprocessing.get_context("spawn")
     shared = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    pipes, processes, results = {}, [], [None] * size
+    pipes: dict[Any, int] = {}
+    processes, results = [], [None] * size
     try:
         for rank in range(size):
             ours, theirs = context.Pipe(duplex=False)
@@ -52,7 +53,7 @@ def run_ranks(
             pipes[ours] = rank
         deadline = time.monotonic() + timeout
         while pipes:
-            ready = wait(list(pipes), deadline - time.monotonic())
+            ready: list[Any] = wait(list(pipes), deadline - time.monotonic())
             assert ready, f"ranks {sorted(pipes.values())} did not finish in {timeout} s"
             for pipe in ready:
                 rank = pipes.pop(pipe)

@@ -36,8 +36,8 @@ class OpenShard:
         self.storage, self.shard, self.layout = storage, shard, layout
         self.address = storage.address(shard.tar.name)
         self.records = read_index(storage, shard)
-        self.bounds = np.append(0, self.records["end"])
-        self.crcs = np.append(0, self.records["crc"])
+        self.bounds = np.concatenate([[0], self.records["end"]], dtype=np.int64)
+        self.crcs = np.concatenate([[0], self.records["crc"]], dtype=np.int64)
         self.file = storage.open(shard.tar)
         # Threads share it, so it is closed when the last lets go.
         weakref.finalize(self, self.file.close)

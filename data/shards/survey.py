@@ -1,7 +1,7 @@
 """What `prepare` and `index` learn from decoding every image once, and what they tell of it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
@@ -58,9 +58,6 @@ class Surveyed(Protocol):
     def findings(self) -> Findings: ...
 
 
-Result = TypeVar("Result", bound=Surveyed)
-
-
 def check_options(size: int | None, pixel_range: PixelRange | None) -> None:
     if size and size > MAX_SIDE:
         raise UserError(f"--size {size} is past the limit of {MAX_SIDE}; lower it")
@@ -70,7 +67,7 @@ def check_options(size: int | None, pixel_range: PixelRange | None) -> None:
         )
 
 
-def survey(
+def survey[Result: Surveyed](
     run: Callable[[PixelRange | None], list[Result]], given: PixelRange | None, skip_damaged: bool, say: Say
 ) -> tuple[list[Result], PixelRange | None]:
     """Runs the jobs that decode the images, and again if deep ones turn out to need another range."""
@@ -117,7 +114,7 @@ def describe(
     order = [split for split in ("train", "validation", "test") if split in labels]
     counts = {split: np.bincount(labels[split], minlength=len(classes)) for split in order}
     if len(empty := np.flatnonzero(counts["train"] == 0)):
-        say(f"Note: {len(empty):,} classes have no training image, such as {classes[empty[0]]!r}.")
+        say(f"Note: {len(empty):,} classes have no training image, such as {classes[int(empty[0])]!r}.")
     for split in sorted(labels.keys() - {"train"}):
         if shared := int(np.isin(hashes[split], hashes["train"]).sum()):
             say(f"Note: {shared:,} {split} images are identical to training images, which flatters a model.")

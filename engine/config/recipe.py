@@ -14,8 +14,7 @@ from pmoe.engine.config.yaml_text import read_value, read_yaml
 from pmoe.errors import UserError
 from pmoe.models.config import ROUTERS
 from pmoe.models.networks.config import NETWORKS
-from pmoe.plugins import SectionT
-from pmoe.section import explain, refuse_switch, suggest
+from pmoe.section import Section, explain, refuse_switch, suggest
 
 SHIPPED = Path(__file__).parents[2] / "configs"
 LENGTHS = {"train.epochs", "train.steps"}
@@ -64,7 +63,7 @@ def _logger_keys(log: LogConfig) -> set[str]:
     }
 
 
-def _validated(section: type[SectionT], values: Keys, prefix: str = "") -> SectionT:
+def _validated[SectionT: Section](section: type[SectionT], values: Keys, prefix: str = "") -> SectionT:
     try:
         return section.model_validate(values)
     except ValidationError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,10 +29,8 @@ from pmoe.models.experts.base import Experts, expert_state
 from pmoe.models.layer import MoE, moe_layers
 from pmoe.models.step import Clocked
 
-ModelT = TypeVar("ModelT", bound=nn.Module)
 
-
-def parallelize(
+def parallelize[ModelT: nn.Module](
     model: ModelT,
     expert_ranks: int | DeviceMesh | None = None,
     *,

@@ -4,14 +4,13 @@ import operator
 import pickle
 import zlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from pmoe.errors import UserError
 
-T = TypeVar("T")
-Merge = Callable[[T, T], T]
+type Merge[T] = Callable[[T, T], T]
 """Its result must not depend on the order of the values."""
 
 
@@ -41,7 +40,7 @@ class Channel:
         self.group.recv([torch.frombuffer(data, dtype=torch.uint8)], rank, self.tag).wait()
         return pickle.loads(data)
 
-    def reduce(self, value: T, merge: Merge[T]) -> T:
+    def reduce[T](self, value: T, merge: Merge[T]) -> T:
         """On rank 0, all ranks' values merged. What the others get is of no use."""
         for child in self.children:
             value = merge(value, self._receive(child))
@@ -49,7 +48,7 @@ class Channel:
             self._send(value, self.parent)
         return value
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Rank 0's."""
         if self.parent is not None:
             value = self._receive(self.parent)
@@ -57,26 +56,26 @@ class Channel:
             self._send(value, child)
         return value
 
-    def all_reduce(self, value: T, merge: Merge[T]) -> T:
+    def all_reduce[T](self, value: T, merge: Merge[T]) -> T:
         return self.broadcast(self.reduce(value, merge))
 
-    def collect(self, value: T) -> list[T]:
+    def collect[T](self, value: T) -> list[T]:
         """On rank 0, every rank's value. Elsewhere nothing."""
         by_rank = self.reduce({self.rank: value}, operator.or_)
         return [by_rank[rank] for rank in range(self.size)] if self.rank == 0 else []
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value. This grows with the job, so prefer `all_reduce`."""
         return self.broadcast(self.collect(value))
 
-    def lowest(self, value: T | None) -> T | None:
+    def lowest[T](self, value: T | None) -> T | None:
         """The value of the lowest rank that has one."""
         return self.all_reduce((value is None, self.rank, value), min)[2]
 
     def first_unlike_rank_0(self, value: object) -> int | None:
         return self.lowest(None if self.broadcast(value) == value else self.rank)
 
-    def each(self, work: Callable[[], T]) -> T:
+    def each[T](self, work: Callable[[], T]) -> T:
         """This rank's result of `work`. If it fails on any rank, all raise the same `UserError`."""
         result: Any = None
         failure = None
@@ -88,7 +87,7 @@ class Channel:
             raise failure
         return result
 
-    def first(self, work: Callable[[], T]) -> T:
+    def first[T](self, work: Callable[[], T]) -> T:
         """As `each`, but only rank 0 works, and all get its result."""
         result: Any = self.each(work if self.rank == 0 else lambda: None)
         return self.broadcast(result)

@@ -1,7 +1,7 @@
 """A whole training step as one CUDA graph. Launching a small model's kernels takes longer than they run."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,6 @@ from torch import Tensor
 from pmoe.engine.config.sections import Config
 from pmoe.engine.parallel.transport import side_stream
 from pmoe.engine.runtime.world import World
-
-T = TypeVar("T")
 
 
 def uses_cuda_graphs(config: Config, world: World, is_compiled: bool, is_shipped: bool) -> bool:
@@ -21,12 +19,12 @@ def uses_cuda_graphs(config: Config, world: World, is_compiled: bool, is_shipped
     return can_be_recorded and is_compiled and is_shipped and world.size == 1
 
 
-class _Recording(NamedTuple, Generic[T]):
+class _Recording[T](NamedTuple):
     graph: torch.cuda.CUDAGraph
     result: T
 
 
-class GraphedStep(Generic[T]):
+class GraphedStep[T]:
     """Stands in for `step(report, *inputs)`, which must never wait for the device.
 
     A result is valid until the next call.

@@ -179,7 +179,7 @@ class Router(Clocked, ParallelModule, SelfInitialising):
         if self.training and self.loss_weights:
             # With one patch an image there is nothing to balance inside an image: balance the whole batch.
             context = self.context if patches == 1 else SINGLE_PROCESS
-            weight_B = self.image_weights(len(logits_GSE) * self.group)
+            weight_B = self.image_weights(logits_GSE.shape[0] * self.group)
             weight_G = None if weight_B is None else weight_B[:: self.group]
             scores = Scores(logits_GSE, probability_GSE, choices, capacity, context.world, votes, weight_G)
             if patches == 1:

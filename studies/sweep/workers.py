@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.queues import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from pmoe.engine.runtime import signals
 from pmoe.errors import NotFinite, Stopped, UserError
 from pmoe.processes import end_with_parent
 
-T = TypeVar("T")
 SAVED = "the runs are saved"
 BYTES_A_JOB = 4 * 2**30
 """About what the papers' WRN takes on a CPU."""
@@ -27,7 +26,7 @@ def _start(slots: "SimpleQueue[int]") -> None:
     end_with_parent()
 
 
-def _call(function: Callable[..., T], *args: Any) -> T | UserError | None:
+def _call[T](function: Callable[..., T], *args: Any) -> T | UserError | None:
     try:
         return None if signals.received() else function(*args)
     except Stopped:
@@ -59,7 +58,7 @@ class Workers:
             self.slots.put(slot)
         self.pool = ProcessPoolExecutor(self.jobs, context, _start, (self.slots,))
 
-    def each(
+    def each[T](
         self, function: Callable[..., T], tasks: Sequence[tuple[Any, ...]]
     ) -> Iterator[tuple[int, T | UserError]]:
         """Each task's number and result, as they finish. A user's mistake is a result."""
