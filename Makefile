@@ -6,19 +6,28 @@ SUITES ?= layer shapes wrn vit heads data save
 
 .PHONY: install demo test test-slow test-gpu lint benchmark
 
+# Python compiles the few modules that are imported, where pip would take minutes to compile them all.
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --editable
+unexport PYTHONDONTWRITEBYTECODE
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+$(BIN)/pmoe: setup.cfg pyproject.toml | $(BIN)/pip
+	$(PIP_INSTALL) .
+
 install: $(INSTALLED)
 
-$(INSTALLED): setup.cfg pyproject.toml
-	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[test]'
+$(INSTALLED): setup.cfg pyproject.toml | $(BIN)/pip
+	$(PIP_INSTALL) '.[test]'
 	touch $@
 
-demo: install
+demo: $(BIN)/pmoe
 	$(BIN)/pmoe train demo parallel.expert_ranks=2 --ranks 2
 	$(BIN)/pmoe report runs/demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 test-slow: install
 	$(BIN)/pytest -m slow
@@ -33,5 +42,5 @@ benchmark: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy pmoe benchmarks
+	$(BIN)/mypy --num-workers 2 pmoe benchmarks
 	$(BIN)/lint-imports

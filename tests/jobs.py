@@ -7,14 +7,11 @@ import os
 import shutil
 import socket
 import tempfile
-import threading
 import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
-
-from tqdm import tqdm
 
 FORKS = multiprocessing.get_context("forkserver")
 HANG_SECONDS = 180
@@ -65,8 +62,6 @@ def run_rank(argv: Sequence[str], rank: Rank, folder: Path, hold: int) -> None:
         return step(trainer, batch, report)
 
     Trainer.step = recorded  # type: ignore[method-assign, assignment]
-    # Its usual lock is a semaphore, which a killed rank would leak.
-    tqdm.set_lock(threading.RLock())
     if rank.before:
         rank.before()
     main(argv)

@@ -1,6 +1,7 @@
 """The progress line, and what else rank 0 says on the terminal."""
 
 import sys
+import threading
 
 from tqdm import tqdm
 
@@ -11,6 +12,12 @@ COLLAPSED = 0.1
 """An expert is starved if it gets under this much of an even share."""
 
 
+class _Bar(tqdm):
+    """tqdm's own lock is a named semaphore, which a rank that leaves at once would leak, with a warning."""
+
+    _lock = threading.RLock()
+
+
 class Progress(Logger):
     def __init__(self, stop: int, split: str, metric: str, quiet: bool) -> None:
         self.stop, self.split, self.metric, self.quiet, self.warned = stop, split, metric, quiet, set[str]()
@@ -18,7 +25,7 @@ class Progress(Logger):
     def start(self, run: RunInfo) -> None:
         # A batch job's log gets plain lines in place of a bar.
         hidden = self.quiet or run.step >= self.stop or None
-        self.bar = tqdm(total=self.stop, initial=run.step, unit="step", disable=hidden, dynamic_ncols=True)
+        self.bar = _Bar(total=self.stop, initial=run.step, unit="step", disable=hidden, dynamic_ncols=True)
 
     def advance(self) -> None:
         self.bar.update()
@@ -37,7 +44,7 @@ class Progress(Logger):
 
     def say(self, text: str) -> None:
         if not self.quiet:
-            tqdm.write(text, sys.stderr)
+            _Bar.write(text, sys.stderr)
 
     def _warn_of_collapse(self, step: int, metrics: Metrics) -> None:
         uses: dict[str, list[float]] = {}

@@ -47,7 +47,7 @@ def ending_of(error: BaseException) -> Ending:
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
         remedy = "raise train.accumulate, parallel.zero or parallel.expert_ranks, or use more ranks"
         return Ending(1, f"{text.partition('. GPU')[0] or 'out of memory'}; {remedy}")
-    if re.search("gloo.*Timed out|wait timeout after", text):
+    if re.search("gloo.*(Timed out|Connect timeout)|wait timeout after", text):
         return Ending(1, "a rank is alive, but kept the others waiting; find it, or raise parallel.patience")
     if type(error).__name__ in ("InductorError", "BackendCompilerFailed", "TritonMissing"):
         cause = text.partition("Set TORCHDYNAMO_VERBOSE")[0].strip()
