@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import psutil
 
+from pmoe.engine.runtime.rendezvous import OWN_STORE
 from tests.jobs import Ended, Rank, batches_in, job_folder, run_rank, wait_for
 from tests.namespaces import ADDRESSES
 
@@ -38,7 +39,7 @@ class ElasticJob:
         with (self.folder / "agents").open("a") as log:
             return psutil.Popen(
                 [*torchrun, *options, "-m", __name__, self.folder, *self.argv],
-                env=os.environ | {"TMPDIR": str(self.folder), "DS_ACCELERATOR": "cpu"},
+                env=os.environ | {"TMPDIR": str(self.folder), "DS_ACCELERATOR": "cpu", OWN_STORE: "1"},
                 cwd=Path(__file__).parents[1],
                 stdout=log,
                 stderr=subprocess.STDOUT,

@@ -1,9 +1,11 @@
 """How the ranks that torchrun's environment variables describe find each other. Imports torch late."""
 
 import os
+import re
 import resource
 import secrets
 import socket
+import sys
 import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 STORE_FILE = "PMOE_STORE_FILE"
 """In place of MASTER_ADDR and MASTER_PORT, for local ranks: they then listen on the loopback only."""
+OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+"""Without it, torchrun's agents never tell one that joins later where their store is, and all time out."""
 
 
 class Rendezvous(NamedTuple):
@@ -38,9 +42,23 @@ def spare_open_files() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+def _warn_if_no_node_could_join() -> None:
+    """Only the launcher's own environment can mend it, and only its command line shows a range of nodes."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return
+    words = " ".join([f"--nnodes={os.environ.get('PET_NNODES')}", *psutil.Process(os.getppid()).cmdline()])
+    if any(least != most for least, most in re.findall(r"--nnodes[= ](\d+):(\d+)", words)):
+        print(
+            f"warning: a node that joins would end this job; start torchrun with {OWN_STORE}=1",
+            file=sys.stderr,
+        )
+
+
 def meet(seconds: float) -> Rendezvous:
     import torch.distributed as dist
 
+    if os.environ.get("RANK") == "0":
+        _warn_if_no_node_could_join()
     if (size := world_size()) == 1:
         return Rendezvous(dist.HashStore(), 0, 1, "alone")
     spare_open_files()

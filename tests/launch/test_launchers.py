@@ -155,11 +155,16 @@ def test_torchrun_restarts_a_job_whose_rank_was_killed(job, alone):
 def test_elastic_torchrun_across_two_nodes(job, nodes, alone):
     for node, address in zip(nodes, ADDRESSES, strict=False):
         meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[0]}:29400", f"--local-addr={address}"
-        options = "--nnodes=2", f"--rdzv-conf=is_host={address == ADDRESSES[0]}", *meeting
+        options = (
+            "--nnodes=2:3",
+            f"--rdzv-conf=is_host={address == ADDRESSES[0]},last_call_timeout=1",
+            *meeting,
+        )
         job.start(*node, "torchrun", *options, "-m", "pmoe", *argv(job.run, *ENDLESS))
     job.stop()
     assert (losses(job.run)[:STEPS], job.layout()[0]) == (alone, 2)
     assert "Gbit/s between nodes" in job.log.read_text()
+    assert job.log.read_text().count("start torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1") == 1
 
 
 def test_the_deepspeed_launcher_across_two_nodes(job, nodes, alone, tmp_path):

@@ -2,12 +2,12 @@
 
 import functools
 import resource
+import shutil
 import threading
 import time
 
 import psutil
 import pytest
-import torch
 
 from pmoe.data.loading.dataset import Dataset
 from pmoe.engine.runtime.channel import Channel
@@ -70,9 +70,13 @@ def test_a_rank_that_holds_the_others_back_is_named_with_the_cause(tmp_path, fau
 HEAD = "data.shards=digits data.pad_to=32 data.validation=0 optim.lr=0.01 moe.uniform_steps=1"
 RESUMED = {
     "wrn": NETWORKS["wrn"],
-    **{head: f"cifar10-resnet18-{head} {HEAD}" for head in ("mixture", "sparse")},
+    **{f"{head} head": f"cifar10-resnet18-{head} {HEAD}" for head in ("mixture", "sparse")},
     **{name: line for name, line in ROUTERS.items() if line.startswith("tiny-vit") and name != "in chunks"},
 }
+
+
+def distance(state, other):
+    return sum(float((state[name] - other[name]).double().square().sum()) for name in other) ** 0.5
 
 
 @pytest.mark.slow
@@ -93,14 +97,18 @@ def test_a_batch_of_128_goes_on_with_2_3_7_1_and_5_ranks(tmp_path, case):
     unbroken = global_batches(run("unbroken", 1))
     run("resumed", 4, "train.stop_at=1", "parallel.expert_ranks=2")
     for step, ranks in enumerate((2, 3, 7, 1, 5), 2):
+        # Rounding grows from step to step, so one rank takes this step from the same state.
+        shutil.copytree(tmp_path / "resumed", tmp_path / f"alone-{step}")
+        run(f"alone-{step}", 1, f"train.stop_at={step}")
         ended = run("resumed", ranks, f"train.stop_at={step}", "parallel.expert_ranks=2")
         assert global_batches(ended) == {step: unbroken[step]}
-        ours, theirs = (stored(tmp_path / folder, step) for folder in ("resumed", "unbroken"))
-        print(
-            case, ranks, max(float((ours[k] - theirs[k]).abs().max()) for k in ours if k.startswith("model"))
-        )
-        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
-    assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / "unbroken"), rel=1e-5)
+        ours, theirs = (stored(tmp_path / folder, step) for folder in ("resumed", f"alone-{step}"))
+        error = distance(ours, theirs) / distance(stored(tmp_path / "resumed", step - 1), theirs)
+        print("ERR", case, ranks, error)
+        # Among a ResNet's millions of ReLUs rounding always flips a few, on an even split too.
+        assert error < (5e-3 if "head" in case else 2e-5)
+        assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / f"alone-{step}"), rel=1e-5)
+    assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / "unbroken"), rel=1e-3)
 
 
 @pytest.mark.slow
@@ -118,24 +126,33 @@ def few_files():
 
 
 def open_files(run, ranks, *keys):
-    """Of each rank in mid-run, on nodes of 4."""
+    """For each rank in mid-run, on nodes of 4: the ranks that it is connected to, and its other files."""
     places = [Rank({"LOCAL_RANK": str(rank % 4)}, few_files) for rank in range(ranks)]
-    keys = "train.steps=12", "train.batch_size=64", "checkpoint.every=1", "parallel.expert_ranks=4", *keys
+    keys = "train.steps=12", "train.batch_size=64", "checkpoint.every=6", "parallel.expert_ranks=4", *keys
     with Job(argv(run, *keys), places, hold=4) as held:
         held.until_steps(4)
-        counts = [psutil.Process(process.pid).num_fds() for process in held.processes]
+        processes = [psutil.Process(process.pid) for process in held.processes]
+        sockets = [[each for each in process.net_connections() if each.raddr] for process in processes]
+        others = [process.num_fds() - len(own) for process, own in zip(processes, sockets, strict=True)]
         held.release()
         ended = held.end()
     assert not any(ended.codes), ended.err
-    return counts
+    owner = {(each.laddr, each.raddr): rank for rank, own in enumerate(sockets) for each in own}
+    return [{owner[each.raddr, each.laddr] for each in own} for own in sockets], others
 
 
 @pytest.mark.slow
 def test_32_ranks_train_save_and_resume_on_24_with_256_open_files(tmp_path):
-    on_8 = open_files(tmp_path / "few", 8)
-    on_32 = open_files(tmp_path / "many", 32, "train.stop_at=6")
+    _, others_on_8 = open_files(tmp_path / "few", 8)
+    peers, others = open_files(tmp_path / "many", 32, "train.stop_at=6")
     open_files(tmp_path / "many", 24)
-    print(on_8, on_32)
     assert losses(tmp_path / "many") == pytest.approx(losses(tmp_path / "few"), rel=1e-5)
-    # Rank 0 hosts the store. The others average gradients with 6 more nodes, in one group.
-    assert max(on_32[1:]) <= max(on_8[1:]) + 6
+    # Rank 0 hosts the store.
+    assert set(others[1:]) == set(others_on_8[1:])
+    for rank in range(1, 32):
+        experts_and_gradients = {
+            other for other in range(32) if other // 4 == rank // 4 or other % 4 == rank % 4
+        }
+        tree = {0, (rank - 1) // 2, 2 * rank + 1, 2 * rank + 2}
+        ring = {rank - 1, rank + 1}
+        assert peers[rank] <= experts_and_gradients | tree | ring
