@@ -104,9 +104,8 @@ def test_a_batch_of_128_goes_on_with_2_3_7_1_and_5_ranks(tmp_path, case):
         assert global_batches(ended) == {step: unbroken[step]}
         ours, theirs = (stored(tmp_path / folder, step) for folder in ("resumed", f"alone-{step}"))
         error = distance(ours, theirs) / distance(stored(tmp_path / "resumed", step - 1), theirs)
-        print("ERR", case, ranks, error)
         # Among a ResNet's millions of ReLUs rounding always flips a few, on an even split too.
-        assert error < (5e-3 if "head" in case else 2e-5)
+        assert error < (2e-3 if "head" in case else 2e-5)
         assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / f"alone-{step}"), rel=1e-5)
     assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / "unbroken"), rel=1e-3)
 
