@@ -18,7 +18,10 @@ def compiled_training(world, line):
 
 @pytest.mark.parametrize(
     "line",
-    [NETWORKS["wrn"], f"{ROUTERS['patches sent once']} model.depth=1 moe.blocks=[0] parallel.zero=2"],
+    [
+        pytest.param(NETWORKS["wrn"], marks=pytest.mark.slow),
+        f"{ROUTERS['patches sent once']} model.depth=1 moe.blocks=[0] parallel.zero=2",
+    ],
     ids=["wrn", "vit"],
 )
 def test_inductor_trains_sharded_experts_with_the_same_graphs_for_all_steps(line):
