@@ -8,6 +8,7 @@ import time
 
 import psutil
 import pytest
+import torch
 
 from pmoe.data.loading.dataset import Dataset
 from pmoe.engine.runtime.channel import Channel
@@ -94,6 +95,8 @@ def test_a_batch_of_128_goes_on_with_2_3_7_1_and_5_ranks(tmp_path, case):
     def run(folder, ranks, *more):
         return succeeded("train", name, *QUICK, *keys, f"run.dir={tmp_path / folder}", *more, ranks=ranks)
 
+    # Among a ResNet's millions of ReLUs rounding always flips a few, on an even split too.
+    is_resnet = "resnet" in name
     unbroken = global_batches(run("unbroken", 1))
     run("resumed", 4, "train.stop_at=1", "parallel.expert_ranks=2")
     for step, ranks in enumerate((2, 3, 7, 1, 5), 2):
@@ -104,10 +107,12 @@ def test_a_batch_of_128_goes_on_with_2_3_7_1_and_5_ranks(tmp_path, case):
         assert global_batches(ended) == {step: unbroken[step]}
         ours, theirs = (stored(tmp_path / folder, step) for folder in ("resumed", f"alone-{step}"))
         error = distance(ours, theirs) / distance(stored(tmp_path / "resumed", step - 1), theirs)
-        # Among a ResNet's millions of ReLUs rounding always flips a few, on an even split too.
-        assert error < (2e-3 if "head" in case else 2e-5)
+        assert error < (2e-3 if is_resnet else 2e-5)
         assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / f"alone-{step}"), rel=1e-5)
-    assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / "unbroken"), rel=1e-3)
+        if not is_resnet:
+            torch.testing.assert_close(ours, stored(tmp_path / "unbroken", step), rtol=1e-3, atol=1e-4)
+    drift = 1e-3 if is_resnet else 1e-5
+    assert losses(tmp_path / "resumed") == pytest.approx(losses(tmp_path / "unbroken"), rel=drift)
 
 
 @pytest.mark.slow
