@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 # `cluster` and `traffic` also need root.
-SUITES ?= layer shapes wrn vit heads data save
+SUITES ?= layer shapes wrn vit heads data save predict
 
 .PHONY: install demo test test-slow test-gpu lint benchmark
 

@@ -7,7 +7,7 @@ from pmoe.engine.config.sections import ParallelConfig
 from pmoe.engine.runtime.world import join
 from pmoe.models.ops.bf16 import multiply_bf16_in_fp32
 
-SUITES = ("cluster", "traffic", "layer", "shapes", "wrn", "vit", "heads", "data", "save")
+SUITES = ("cluster", "traffic", "layer", "shapes", "wrn", "vit", "heads", "data", "save", "predict")
 
 
 def main() -> None:
@@ -18,14 +18,22 @@ def main() -> None:
     parser.add_argument(
         "--mbit", type=int, nargs="+", help="for cluster: the links' rates; 0 is the loopback"
     )
+    parser.add_argument(
+        "--photos", type=Path, metavar="DIR", help="for predict: JPEGs in place of synthetic ones"
+    )
     args = parser.parse_args()
+    if args.photos and args.suite != "predict":
+        parser.error("--photos is for the predict suite")
     if args.mbit and args.suite != "cluster":
         parser.error("--mbit is for the cluster suite")
     # This also applies pmoe's allocator and matmul settings, so the peers get them too.
     world = join(ParallelConfig(threads=args.threads))
     if args.suite in ("cluster", "traffic"):
         multiply_bf16_in_fp32()
-    rows, options = [], {"mbits": args.mbit} if args.mbit else {}
+    rows, options = (
+        [],
+        {name: value for name, value in (("mbits", args.mbit), ("photos", args.photos)) if value},
+    )
     for row in importlib.import_module(f"benchmarks.{args.suite}").run(world.device, **options):
         rows.append(row)
         if world.rank == 0:

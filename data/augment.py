@@ -13,9 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pmoe.data.config import DataConfig
-from pmoe.data.images import pixels, refuse_large
+from pmoe.data.decoding import stored_pixels
 from pmoe.data.info import DataInfo
-from pmoe.errors import UserError
 from pmoe.noise import fold, uniform
 
 CROP, FLIP, RESIZED_CROP, RANDAUGMENT, MIXUP = (fold(0xDA7A, use) for use in range(5))
@@ -24,24 +23,21 @@ QUANTILES = 4096
 
 
 def to_model_size(images_BCHW: Tensor, info: DataInfo) -> Tensor:
+    """From the stored size. As in timm's evaluation, they are scaled beyond it, and then cut."""
+    size = math.floor(info.height / info.crop_pct), math.floor(info.width / info.crop_pct)
+    if not info.padded and images_BCHW.shape[2:] != size:
+        images_BCHW = F.interpolate(images_BCHW, size, mode=info.interpolation, antialias=True).contiguous()
     tall, wide = info.height - images_BCHW.shape[2], info.width - images_BCHW.shape[3]
     if not tall and not wide:
         return images_BCHW
-    if info.padded:
-        return F.pad(images_BCHW, (wide // 2, wide - wide // 2, tall // 2, tall - tall // 2))
-    return F.interpolate(images_BCHW, (info.height, info.width), mode="bilinear", antialias=True).contiguous()
+    # What is cut off is halved as torchvision's centre crop does it.
+    top, left = (side // 2 if side > 0 else round(side / 2) for side in (tall, wide))
+    return F.pad(images_BCHW, (left, wide - left, top, tall - top))
 
 
 def load_image(path: str | Path, info: DataInfo) -> Tensor:
     """An image file as uint8 `[C, H, W]`, just as a model would have seen it had it been in the shards."""
-    try:
-        refuse_large(Path(path).stat().st_size, str(path))
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise UserError(f"cannot read {path} ({error.strerror}); give the path of an image file") from None
-    shape = (info.channels, *(info.stored_size or (info.height, info.width)))
-    stored = pixels(data, str(path), shape, info.pixel_range)
-    return to_model_size(torch.from_numpy(stored.copy())[None], info)[0]
+    return to_model_size(torch.from_numpy(stored_pixels(path, info).copy())[None], info)[0]
 
 
 def _per_channel(values: tuple[float, ...], device: torch.device) -> Tensor:
@@ -78,7 +74,9 @@ def random_flip(images_BCHW: Tensor, seeds_B: Tensor) -> Tensor:
     return torch.cat([images_BCHW, images_BCHW.flip(-1)]).index_select(0, rows_B)
 
 
-def resized_crop(images_BCHW: Tensor, smallest: float, size: tuple[int, int], seeds_B: Tensor) -> Tensor:
+def resized_crop(
+    images_BCHW: Tensor, smallest: float, size: tuple[int, int], seeds_B: Tensor, mode: str = "bilinear"
+) -> Tensor:
     """torchvision's distribution of boxes, but with one resampling for the batch, and no sync."""
     height, width = images_BCHW.shape[2:]
     area, ratio, x, y = uniform(seeds_B, RESIZED_CROP, (4, CROP_TRIES + 1)).unbind(1)
@@ -95,8 +93,8 @@ def resized_crop(images_BCHW: Tensor, smallest: float, size: tuple[int, int], se
 
     across, down = axis(wide_B, x[:, 0], size[1])[:, None, :], axis(tall_B, y[:, 0], size[0])[:, :, None]
     grid = torch.stack(torch.broadcast_tensors(across, down), -1)
-    crops = F.grid_sample(images_BCHW.float(), grid, padding_mode="border", align_corners=False)
-    return crops.round_().byte() if images_BCHW.dtype == torch.uint8 else crops
+    crops = F.grid_sample(images_BCHW.float(), grid, mode, padding_mode="border", align_corners=False)
+    return crops.round_().clamp_(0, 255).byte() if images_BCHW.dtype == torch.uint8 else crops
 
 
 def _beta_quantiles(alpha: float) -> Tensor:
@@ -129,7 +127,9 @@ class Augment:
         """Normalised images, and their labels. Mixup blends those too, with classes as probabilities."""
         config, info = self.config, self.info
         if config.resized_crop:
-            images = resized_crop(images, config.resized_crop, (info.height, info.width), seeds_B)
+            images = resized_crop(
+                images, config.resized_crop, (info.height, info.width), seeds_B, info.interpolation
+            )
         if config.crop:
             images = random_crop(images, config.crop, seeds_B)
         if config.flip:

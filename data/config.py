@@ -1,6 +1,6 @@
 """The `data` section of a recipe. It imports nothing heavy, so that a mistake is reported at once."""
 
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,6 +8,7 @@ from pmoe.address import Address
 from pmoe.section import LocalPath, Section
 
 DERIVED_TASKS = ("collage", "vehicles", "patterns")
+Interpolation = Literal["bilinear", "bicubic"]
 
 
 class DataConfig(Section):
@@ -29,13 +30,16 @@ class DataConfig(Section):
     """Further tries of a failed download."""
 
     task: str = "classes"
-    """`classes`, attributes (`Smiling+Eyeglasses`), `spurious`, `collage`, `vehicles` or `patterns`."""
+    """`classes`, all `attributes`, some crossed (`Smiling+Eyeglasses`), `spurious`, `collage`, `vehicles` or
+    `patterns`."""
     samples: int | None = Field(None, gt=0, le=2**40)
     """Train on a seeded, class-balanced subset of this size; for a derived set, how many to make."""
     test_samples: int | None = Field(None, gt=0, le=2**40)
     """Likewise for the test split, but the same for every seed."""
     validation: int = Field(0, ge=0, le=2**40)
     """Training images to set aside for validation, the same for every seed."""
+    balance: bool = False
+    """Balanced sampling: draw a class for each row of a batch, then one of its images."""
 
     grid: int = Field(4, ge=2, le=32)
     """Cells along a side of a `collage` or `patterns` image."""
@@ -56,6 +60,10 @@ class DataConfig(Section):
     """Pad smaller images with black to this side."""
     resize: int | None = Field(None, gt=0, le=2048)
     """Scale the images to this side."""
+    crop_pct: float | None = Field(None, ge=0.1, le=1)
+    """Keep this share of each side, around the centre. Default: a timm network's own, or else 1."""
+    interpolation: Interpolation | None = None
+    """`bilinear` or `bicubic`, for all scaling. Default: a timm network's own, or else `bilinear`."""
     crop: int = Field(0, ge=0, le=2048)
     """Padding of the random crop; 0 is off."""
     resized_crop: float | None = Field(None, gt=0, le=1)
@@ -76,9 +84,9 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        clashes = [("pad_to", "resize"), ("crop", "resized_crop")]
+        clashes = [("pad_to", "resize"), ("pad_to", "crop_pct"), ("crop", "resized_crop")]
         if self.task in DERIVED_TASKS:
-            clashes += [("task", key) for key in ("pad_to", "resize", "validation")]
+            clashes += [("task", key) for key in ("pad_to", "resize", "crop_pct", "validation")]
         if self.task == "patterns":
             clashes.append(("task", "randaugment"))
         for first, second in clashes:

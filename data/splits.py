@@ -19,6 +19,11 @@ class Samples(NamedTuple):
         return Samples._make(None if field is None else field[ids] for field in self)
 
 
+def unpack_attributes(bits: np.ndarray, count: int) -> np.ndarray:
+    """`[samples, count]` of 0 and 1, from what `Split.attributes` gives."""
+    return np.unpackbits(bits, 1, count, "little")
+
+
 class Split(ABC):
     sizes: Sequence[int]
     """Samples in each shard. Ids count on from one shard to the next."""
@@ -37,8 +42,8 @@ class Split(ABC):
         """Of every sample, without reading an image."""
 
     def attributes(self) -> np.ndarray:
-        """Likewise, as bits."""
-        return np.zeros(len(self), np.int64)
+        """Likewise, as `[samples, bytes]` of bits, the lowest first."""
+        return np.zeros((len(self), 0), np.uint8)
 
     def hashes(self) -> np.ndarray | None:
         """Likewise of their contents, where those are stored."""

@@ -1,13 +1,12 @@
 """`pmoe data prepare`, `index` and `verify`."""
 
 import argparse
-import os
 import shlex
 import signal
 import sys
 from typing import TYPE_CHECKING, Any
 
-from pmoe.launch.options import count, local_path
+from pmoe.launch.options import add_workers_option, count, local_path
 
 if TYPE_CHECKING:
     from pmoe.data.shards.manifest import Manifest
@@ -44,6 +43,30 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         default=[],
         metavar="PATTERN",
         help="folders or files to leave out",
+    )
+    table = prepare.add_argument_group("labels from a table, for folder")
+    table.add_argument(
+        "--labels",
+        type=local_path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="CSV, text or .xlsx, with a row for each image",
+    )
+    table.add_argument("--file-column", metavar="NAME", help="the images' names or ids; found by default")
+    table.add_argument(
+        "--label-column",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="one of classes, or several of 0 and 1; found by default",
+    )
+    table.add_argument(
+        "--label-kind",
+        choices=("single", "multi"),
+        help="one class or several labels an image, if it could be either",
     )
     prepare.set_defaults(run=_prepare)
 
@@ -84,13 +107,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
             "--skip-damaged", action="store_true", help="leave out images that cannot be read"
         )
     for parser in (prepare, index, verify):
-        parser.add_argument(
-            "--workers", type=count(), default=_cores(), help="processes; default: one a core"
-        )
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        add_workers_option(parser)
 
 
 def _amount(text: str) -> float:
@@ -120,17 +137,20 @@ def _summary(manifest: "Manifest") -> str:
         f"{sum(s.count for s in shards):,} {split}" for split, shards in manifest.splits.items()
     )
     channels, height, width = manifest.layout.shape
-    attributes = f", {len(manifest.attributes)} attributes" if manifest.attributes else ""
-    return f"{counts} images of {height}x{width}x{channels}, {len(manifest.classes)} classes{attributes}"
+    kinds = {"classes": manifest.classes, "attributes": manifest.attributes}
+    labels = ", ".join(f"{len(names)} {kind}" for kind, names in kinds.items() if names)
+    return f"{counts} images of {height}x{width}x{channels}, {labels}"
 
 
 def _prepare(args: argparse.Namespace) -> None:
     from pmoe.data.shards.prepare import prepare
+    from pmoe.data.sources.labelled import TableOptions
 
     _clean_up_when_terminated()
     names = ("encoding", "validation", "test", "class_level", "exclude", "shard_samples")
     options = _image_options(args) | {name: getattr(args, name) for name in names}
-    manifest = prepare(args.kind, args.out, args.source, **options)
+    labels = TableOptions(args.labels, args.file_column, args.label_column, args.label_kind)
+    manifest = prepare(args.kind, args.out, args.source, labels=labels, **options)
     print(f"Wrote {_summary(manifest)}. Train with data.shards={shlex.quote(str(args.out))}")
 
 

@@ -3,11 +3,16 @@
 import argparse
 import json
 import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from pmoe.engine.config import run_files
 from pmoe.errors import UserError
-from pmoe.launch.options import add_stored_options, count, local_path
+from pmoe.launch.options import add_stored_options, add_workers_option, count, local_path
 
-BATCH = 32
+if TYPE_CHECKING:
+    from pmoe.data.info import DataInfo
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
@@ -16,10 +21,21 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     export.add_argument("--out", type=local_path, required=True, help="a new folder, or an export to replace")
     export.add_argument("--onnx", action="store_true", help="also write model.onnx, for any batch size")
     export.set_defaults(run=_export)
-    predict = commands.add_parser("predict", help="classify image files, one line of JSON each")
+    predict = commands.add_parser("predict", help="classify images or folders of them, to JSON lines or CSV")
     add_stored_options(predict, exports_too=True)
-    predict.add_argument("images", nargs="+", metavar="image", type=_image)
-    predict.add_argument("--top", type=count(), default=5, help="how many classes to list (default: 5)")
+    predict.add_argument(
+        "images", nargs="+", metavar="image", type=_image, help="a file, or a folder to search"
+    )
+    predict.add_argument("--top", type=count(), default=5, help="classes to list in JSON; default: 5")
+    predict.add_argument("--csv", type=local_path, metavar="FILE", help="write a table, in place of printing")
+    predict.add_argument("--jsonl", type=local_path, metavar="FILE", help="write the JSON lines here")
+    predict.add_argument(
+        "--draw", type=local_path, metavar="DIR", help="a new folder for pictures of the routing"
+    )
+    predict.add_argument(
+        "--batch-size", type=count(most=4096), default=32, help="images at once; default: 32"
+    )
+    add_workers_option(predict)
     predict.set_defaults(run=_predict)
 
 
@@ -36,38 +52,60 @@ def _export(args: argparse.Namespace) -> None:
     print(f"exported {args.folder} to {args.out}", file=sys.stderr)
 
 
-def _predict(args: argparse.Namespace) -> None:
-    import torch
+def _files(given: list[str]) -> list[str]:
+    from pmoe.data.sources.folder import image_files
 
-    from pmoe.data.augment import load_image, normalise
-    from pmoe.engine.checkpoints.export import open_network
-    from pmoe.engine.training.classification import logits_of
-
-    network, description = open_network(args.folder, args.best, args.trust_code)
-    if not description.classifies:
-        raise UserError(
-            f"{args.folder} was not trained to classify; open it with pmoe.load, and call it as its task did"
-        )
-    info, device, skipped = description.data, "cuda" if torch.cuda.is_available() else "cpu", 0
-    network.to(device).requires_grad_(False)
-    for start in range(0, len(args.images), BATCH):
-        images = []
-        for path in args.images[start : start + BATCH]:
-            try:
-                images.append((path, load_image(path, info)))
-            except UserError as error:
-                print(f"pmoe: {error}", file=sys.stderr)
-                skipped += 1
-        if not images:
+    paths = []
+    for path in given:
+        if not Path(path).is_dir():
+            paths.append(path)
             continue
-        paths, pixels = zip(*images, strict=True)
-        logits = logits_of(network, normalise(torch.stack(pixels).to(device), info))
-        shares, labels = logits.softmax(1).topk(min(args.top, len(info.classes)))
-        for path, its_shares, its_labels in zip(paths, shares.tolist(), labels.tolist(), strict=True):
-            top = [
-                {"class": info.classes[label], "probability": round(share, 6)}
-                for label, share in zip(its_labels, its_shares, strict=True)
-            ]
-            print(json.dumps({"image": path, **top[0], "top": top}), flush=True)
+        files, others = image_files(Path(path), Path())
+        paths += [f"{path.rstrip('/')}/{file.name}" for file in files]
+        if others:
+            print(
+                f"Note: left out {len(others):,} files that are not named as images, such as {others[0]}.",
+                file=sys.stderr,
+            )
+    return paths
+
+
+def _glimpse(folder: Path) -> "DataInfo | None":
+    """What the model takes, read without torch. Any fault is left for opening the model to explain."""
+    from pmoe.data.info import DataInfo
+
+    for file in (
+        folder / "config.json",
+        *(own / run_files.MANIFEST for own in (folder, *run_files.listed(folder)[-1:])),
+    ):
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError), file.open("rb") as text:
+            return DataInfo.model_validate(json.loads(text.read(2**24))["data"])
+    return None
+
+
+def _predict(args: argparse.Namespace) -> None:
+    from pmoe.data.decoding import Decoder
+    from pmoe.processes import process_pool
+    from pmoe.studies.prediction.outputs import csv_output, json_output
+
+    paths = _files(args.images)
+    with ExitStack() as stack:
+        outputs = [stack.enter_context(csv_output(args.csv))] if args.csv else []
+        if args.jsonl or not args.csv:
+            outputs.append(stack.enter_context(json_output(args.jsonl)))
+        pool = stack.enter_context(process_pool(min(args.workers, -(-len(paths) // args.batch_size))))
+        # Importing torch takes one core a few seconds, in which the others decode.
+        early = (info := _glimpse(args.folder)) and Decoder(pool, paths, info, args.batch_size)
+        from pmoe.studies.prediction.predictor import Predictor
+
+        predictor = Predictor(args.folder, args.best, args.trust_code, args.top)
+        batches = (
+            early
+            if early and info == predictor.info
+            else Decoder(pool, paths, predictor.info, args.batch_size)
+        )
+        skipped = predictor.run(batches, len(paths), outputs, args.draw)
+    for file in filter(None, (args.csv, args.jsonl, args.draw)):
+        print(f"wrote {len(paths) - skipped:,} predictions to {file}", file=sys.stderr)
     if skipped:
-        raise UserError(f"skipped {skipped} of the {len(args.images)} files, as said above")
+        raise UserError(f"skipped {skipped} of the {len(paths)} files, as said above")

@@ -36,7 +36,12 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     hessian.set_defaults(run=_hessian)
     for parser in (report, hessian):
         add_stored_options(parser)
-        parser.add_argument("--images", type=positive, default=1000, help="of each split; default: 1000")
+        parser.add_argument(
+            "--images",
+            type=positive,
+            default=1000,
+            help="of each split, for routing and curvature; default: 1000",
+        )
         parser.add_argument("--shards", help="where the run's data is now, if it has moved")
         parser.add_argument("--out", type=local_path, help="the folder to write in; default: the run's")
 

@@ -15,6 +15,7 @@ from pmoe.models.context import ParallelContext
 from pmoe.models.counter import StepCounter
 from pmoe.models.experts.base import DEFERRED, Experts
 from pmoe.models.experts.mlp import ACTIVATIONS, Gated, MlpExperts
+from pmoe.models.mlp_wiring import DenseForm
 from pmoe.models.ops.exporting import is_exporting
 from pmoe.models.ops.fused_mlp import Activation
 from pmoe.models.plan import Slots
@@ -96,6 +97,7 @@ class MoE(StepCounter):
                 raise UserError("moe.shared needs MLP experts; set it to false")
             self.shared = experts.plain()
         self.output_dropout = Dropout(output_dropout) if output_dropout else None
+        self.dense_form = DenseForm()
         self.routing: Routing | None = None
         self.loss_lacks_gradient = False
         # Importing the compiler takes a second, which opening a shipped network is spared.

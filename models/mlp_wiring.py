@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Wiring(NamedTuple):
     dropout: float = 0
     output_dropout: float = 0
 
-    def weights(self, linears: list[Any]) -> dict[str, Tensor]:
+    def weights(self, linears: Sequence[Any]) -> dict[str, Tensor]:
         w1, b1 = (
             torch.cat(parts, -1) for parts in zip(*(_affine(linears[i]) for i in self.first), strict=True)
         )
@@ -37,6 +37,14 @@ class Wiring(NamedTuple):
             w1, b1 = (value.roll(len(b1) // 2, -1) for value in (w1, b1))
         w2, b2 = _affine(linears[self.second])
         return {"w1": w1, "b1": b1, "w2": w2, "b2": b2}
+
+
+class DenseForm(NamedTuple):
+    """How the MLP that a layer stands for has its weights in a dense model's state dict."""
+
+    linears: tuple[str, ...] = ("fc1", "fc2")
+    """Their names inside the layer's."""
+    wiring: Wiring = Wiring((0,), 1)
 
 
 def is_linear(module: nn.Module) -> bool:

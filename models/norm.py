@@ -14,9 +14,16 @@ MOMENTUM = 0.1
 
 
 @torch.no_grad()
-def track(running_mean: Tensor, running_var: Tensor, mean: Tensor, var: Tensor, count: float) -> None:
-    running_mean.lerp_(mean, MOMENTUM)
-    running_var.lerp_(var * (count / max(count - 1, 1)), MOMENTUM)
+def track(
+    running_mean: Tensor,
+    running_var: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    count: float,
+    momentum: float = MOMENTUM,
+) -> None:
+    running_mean.lerp_(mean, momentum)
+    running_var.lerp_(var * (count / max(count - 1, 1)), momentum)
 
 
 class _Normalise(torch.autograd.Function):
@@ -83,7 +90,7 @@ class BatchNorm(nn.BatchNorm2d, ParallelModule):
         if self.group.size > 1:
             weight_B, count = self.image_weights(x_BCYX.shape[0]), self.real_count(count * self.group.size)
         mean_C, var_C = self._statistics(x_BCYX.detach(), weight_B)
-        track(self.running_mean, self.running_var, mean_C, var_C, count)
+        track(self.running_mean, self.running_var, mean_C, var_C, count, self.momentum or MOMENTUM)
         return _Normalise.apply(x_BCYX, self.weight, self.bias, mean_C, var_C, self.eps, self.group, weight_B)
 
     def _statistics(self, x_BCYX: Tensor, weight_B: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -11,8 +11,9 @@ from torch import nn
 from pmoe.errors import UserError
 from pmoe.models.config import MoEConfig
 from pmoe.models.experts.base import deferred_experts
+from pmoe.models.experts.mlp import MlpExperts
 from pmoe.models.layer import MoE, allow_checkpointing_under_compile, layer_config
-from pmoe.models.mlp_wiring import Wiring, is_linear, linears_of, recognise
+from pmoe.models.mlp_wiring import DenseForm, Wiring, is_linear, linears_of, recognise
 from pmoe.models.routers.base import Router
 
 
@@ -23,6 +24,7 @@ def upcycle[ModelT: nn.Module](
     router: str | type[Router] | None = None,
     *,
     config: MoEConfig | None = None,
+    redraw: float = 0,
     **keys: Any,
 ) -> ModelT:
     """Replaces MLPs, in place, by MoE layers whose experts start as copies. Returns the model.
@@ -39,6 +41,7 @@ def upcycle[ModelT: nn.Module](
         experts: How many. Default: 8. With 0 the model stays dense.
         router: As for `pmoe.MoE`. Default: `top_k`.
         config: A recipe's `moe` section, taken as it is, in place of `experts`, `router` and `keys`.
+        redraw: The share of each expert's hidden units that is drawn anew, so that the experts differ.
         **keys: Any `moe` key of a recipe; and `patches` and `total_steps`, as for `pmoe.MoE`.
     """
     options: dict[str, Any] = {name: keys.pop(name) for name in ("patches", "total_steps") if name in keys}
@@ -50,6 +53,9 @@ def upcycle[ModelT: nn.Module](
         layer_config(config, experts, router, keys)
     if config.hidden:
         raise UserError("experts that are copies have their MLP's hidden size; remove moe.hidden")
+    if not 0 <= redraw <= 1:
+        raise UserError(f"redraw={redraw} is no share; give 0 to 1")
+
     # All are checked before any is replaced.
     found = [_locate(model, name) for name in _matches(model, patterns)]
     # An MLP that stands in several places becomes one layer.
@@ -58,7 +64,7 @@ def upcycle[ModelT: nn.Module](
         for name in names[1:]:
             model.set_submodule(name, nn.Identity())
         if (first := linears_of(mlp)[0]) not in layers:
-            layers[first] = _experts_of(mlp, wiring, config, options)
+            layers[first] = _copy_into(layer_like(mlp, wiring, config, **options), mlp, wiring, redraw)
         model.set_submodule(names[0], layers[first])
     allow_checkpointing_under_compile()
     return model
@@ -99,14 +105,15 @@ def _locate(model: nn.Module, name: str) -> tuple[list[str], nn.Module, Wiring]:
     )
 
 
-def _experts_of(mlp: nn.Module, wiring: Wiring, config: MoEConfig, options: dict[str, Any]) -> MoE:
+def layer_like(mlp: nn.Module, wiring: Wiring, config: MoEConfig, **options: Any) -> MoE:
+    """With experts of the MLP's form, which are still on the meta device."""
     linears = linears_of(mlp)
     weights = wiring.weights(linears)
-    (dim, _), (hidden, out_dim), like = weights["w1"].shape, weights["w2"].shape, linears[0].weight
+    (dim, _), (hidden, out_dim) = weights["w1"].shape, weights["w2"].shape
     with deferred_experts():
         layer = MoE(
             dim,
-            hidden,
+            config.hidden or hidden,
             config=config,
             activation=wiring.activation,
             gated=wiring.gated,
@@ -117,13 +124,23 @@ def _experts_of(mlp: nn.Module, wiring: Wiring, config: MoEConfig, options: dict
             channels_first=isinstance(linears[0], nn.Conv2d),
             **options,
         )
+    names = tuple(name for name, module in mlp.named_modules() if is_linear(module))
+    layer.dense_form = DenseForm(names, Wiring(wiring.first, wiring.second, gate_last=wiring.gate_last))
+    return layer
+
+
+def _copy_into(layer: MoE, mlp: nn.Module, wiring: Wiring, redraw: float) -> MoE:
+    linears = linears_of(mlp)
+    weights, like = wiring.weights(linears), linears[0].weight
     copies = {
-        name: weights[name].expand(config.experts, *weights[name].shape) for name in layer.experts.inits
+        name: weights[name].expand(layer.experts.count, *weights[name].shape) for name in layer.experts.inits
     }
     layer.experts.load_state_dict(
         {name: value.clone(memory_format=torch.contiguous_format) for name, value in copies.items()},
         assign=True,
     )
+    assert isinstance(layer.experts, MlpExperts)
+    layer.experts.redraw(redraw)
     layer.to(like.device, like.dtype).train(mlp.training)
     for name, parameter in layer.experts.named_parameters():
         source = linears[wiring.first[0] if name.endswith("1") else wiring.second]

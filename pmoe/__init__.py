@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pmoe.engine.parallel.reducer import no_sync as no_sync
     from pmoe.engine.parallel.state_dict import full_state_dict as full_state_dict
     from pmoe.engine.training.classification import Classification as Classification
+    from pmoe.engine.training.classification import MultiLabel as MultiLabel
     from pmoe.engine.training.task import Phase as Phase
     from pmoe.engine.training.task import Task as Task
     from pmoe.errors import Stopped as Stopped
@@ -50,7 +51,7 @@ _NAMES = {
     "engine.parallel.parallelize": ("parallelize",),
     "engine.parallel.reducer": ("no_sync",),
     "engine.parallel.state_dict": ("full_state_dict",),
-    "engine.training.classification": ("Classification",),
+    "engine.training.classification": ("Classification", "MultiLabel"),
     "engine.training.task": ("Task", "Phase"),
     "errors": ("UserError", "Stopped"),
     "launch.script": ("train",),

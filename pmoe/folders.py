@@ -143,16 +143,23 @@ def refuse_to_replace(folder: Path, names: list[str]) -> None:
         )
 
 
-def write(path: Path, content: str | bytes) -> None:
-    """Replaces the file at once, so that neither a reader nor a kill ever finds half of it."""
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Gives a file that replaces this one on success, so that no reader or kill ever finds half of it."""
     partial = path.with_name(f"{STAGING}-{path.name}")
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        yield partial
         partial.replace(path)
     except OSError as error:
+        raise cannot_write(path, error) from error
+    finally:
         with suppress(OSError):
             partial.unlink()
-        raise cannot_write(path, error) from error
+
+
+def write(path: Path, content: str | bytes) -> None:
+    with writing(path) as file:
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def cannot_write(path: Path, error: OSError) -> UserError:

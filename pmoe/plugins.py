@@ -49,7 +49,7 @@ class Plugins[SectionT: Section]:
     """The keys that all have."""
     shipped: Mapping[str, tuple[str, type[SectionT]]]
     """Import paths by short name. Each has its `Config` beside it, so that checking a recipe needs no
-    torch."""
+    torch. `family:NAME` stands for every name with that prefix."""
 
     @property
     def section(self) -> str:
@@ -59,9 +59,16 @@ class Plugins[SectionT: Section]:
     def shipped_fields(self) -> dict[str, FieldInfo]:
         return {name: field for _, own in self.shipped.values() for name, field in own.model_fields.items()}
 
+    def _shipped_as(self, name: str) -> tuple[str, type[SectionT]] | None:
+        family, colon, _ = name.partition(":")
+        return self.shipped.get(f"{family}:NAME" if colon else name)
+
+    def ships(self, name: str) -> bool:
+        return self._shipped_as(name) is not None
+
     def is_foreign(self, name: str) -> bool:
         """Whether loading it runs code that is not pmoe's."""
-        return name not in self.shipped and not is_object(name)
+        return not self.ships(name) and not is_object(name)
 
     def load(self, name: str) -> Any:
         """The class, or a function whose annotation says that it returns one."""
@@ -70,7 +77,7 @@ class Plugins[SectionT: Section]:
                 f"{self.key} was an object given to pmoe.train, so only Python can make it again; call "
                 "pmoe.train as before, or pmoe.load(RUN, model=...). Commands need it named as module:Class"
             )
-        path = self.shipped[name][0] if name in self.shipped else name
+        path = own[0] if (own := self._shipped_as(name)) else name
         if ":" not in path:
             raise UserError(f"{self.key}={name} is unknown; use {', '.join(self.shipped)} or module:Class")
         try:
@@ -103,8 +110,8 @@ class Plugins[SectionT: Section]:
         return factory(**arguments)
 
     def config_class(self, name: str) -> type[SectionT]:
-        if name in self.shipped:
-            return self.shipped[name][1]
+        if shipped := self._shipped_as(name):
+            return shipped[1]
         own = self.config if is_object(name) else getattr(self.load(name), "Config", self.config)
         if not (isinstance(own, type) and issubclass(own, self.config)):
             raise UserError(

@@ -1,10 +1,11 @@
 """The base of every section of a recipe, and how its faults are told."""
 
 import difflib
+import re
 from collections.abc import Collection
 from typing import Annotated, Any, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from pmoe.address import Address, without_credentials
@@ -37,6 +38,30 @@ Size = Annotated[int, Field(gt=0, le=2**20)]
 # No larger than fp32 holds.
 Weight = Annotated[float, Field(ge=0, le=3.4e38)]
 Scale = Annotated[float, Field(ge=1e-30, le=3.4e38)]
+
+
+def _items(text: str) -> list[str]:
+    """Of a list as it is typed in an override, where YAML would stumble over a pattern's `*` and `[`."""
+    text = text.strip()
+    text = text[1:-1] if text[:1] + text[-1:] in ("[]", "{}") else text
+    return [item.strip(" '\"") for item in re.findall(r"(?:\[[^]]*]|[^,])+", text) if item.strip()]
+
+
+def _patterns(value: Any) -> Any:
+    return _items(value) if isinstance(value, str) else value or []
+
+
+def _factors(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value or {}
+    pairs = [re.fullmatch(r"""(.+?)['"]?\s*[=:]\s*([^=:]+)""", item) for item in _items(value)]
+    if not all(pairs):
+        raise ValueError(f"{value!r} is no list of names and factors; write it as head=10,norm=2")
+    return {pair[1]: pair[2] for pair in pairs if pair}
+
+
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
+Factors = Annotated[dict[str, Weight], BeforeValidator(_factors)]
 
 
 def refuse_switch(key: str, value: Any, field: FieldInfo) -> None:

@@ -11,6 +11,7 @@ from pmoe.errors import UserError
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SEPARATORS = "\t;,|"
+FORMULA_STARTS = ("=", "+", "-", "@")
 
 Row = tuple[int, list[str]]
 """A line's number, and its cells."""
@@ -42,17 +43,28 @@ def separator(text: str) -> str | None:
     return next((mark for mark in SEPARATORS if 2 * counts[mark] > len(lines)), None)
 
 
+def trimmed(cells: list[str]) -> list[str]:
+    """Stripped, and without the empty ones at the row's end."""
+    # Interned, since a large table repeats a few values millions of times.
+    cells = list(map(sys.intern, map(str.strip, cells)))
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def inert(value: object) -> object:
+    """For a CSV file: a spreadsheet would run text that starts like a formula, unless it is a number."""
+    risky = isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS)
+    return f"'{value}" if risky and not re.fullmatch(r"[-+][0-9]+(\.[0-9]+)?", str(value)) else value
+
+
 def rows(text: str, mark: str | None, name: object) -> list[Row]:
-    """Cells are stripped, and empty ones at a row's end dropped. With no `mark`, a line is one cell."""
+    """Each is `trimmed`. With no `mark`, a line is one cell."""
     reader = csv.reader(io.StringIO(text), delimiter=mark or "\0", skipinitialspace=True)
     table = []
     try:
         for cells in reader:
-            # Interned, since a large table repeats a few values millions of times.
-            cells = list(map(sys.intern, map(str.strip, cells)))
-            while cells and not cells[-1]:
-                cells.pop()
-            table.append((reader.line_num, cells))
+            table.append((reader.line_num, trimmed(cells)))
     except csv.Error as error:
         raise UserError(f"{name}, line {reader.line_num}: {error}; check its quotes") from None
     return table

@@ -13,7 +13,7 @@ from matplotlib.rcsetup import cycler
 
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#b8ad1c"]
-MAX_LABELS = 20
+MAX_LABELS = 40
 STYLE: dict[Any, Any] = {
     "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=COLOURS),
     "axes.spines.top": False,
@@ -56,6 +56,10 @@ def heat_map(
             colour = "white" if share > 0.6 * largest else "black"
             text = "" if np.isnan(share) else f"{100 * share:.0f}"
             axes.text(column, row, text, ha="center", va="center", color=colour, size=8)
+
+
+def shortened(name: str, length: int) -> str:
+    return name if len(name) <= length else f"{name[: length - 1]}…"
 
 
 def render(figure: Figure, kind: str = "png") -> bytes:

@@ -3,16 +3,14 @@
 B images, N patches, E experts, K classes.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pmoe.models.layer import moe_layers
-from pmoe.models.monitor import gates
 from pmoe.models.ops.sorting import top
-from pmoe.models.routers.base import Router, Routing
+from pmoe.studies.overlays import watching_routers
 from pmoe.studies.trained import Subset, Trained
 
 
@@ -34,7 +32,9 @@ class ObservedRouting(NamedTuple):
         gate_BNE = self.gate_BNE
         if self.sample.key_B4 is not None:
             gate_BNE = gate_BNE * self.key_patches()[..., None]
-        sum_KE = torch.zeros(classes, gate_BNE.shape[2]).index_add(0, self.sample.labels_B, gate_BNE.sum(1))
+        labels = self.sample.labels_B
+        member_BK = labels if labels.ndim == 2 else labels[:, None] == torch.arange(classes)
+        sum_KE = member_BK.T.float() @ gate_BNE.sum(1)
         return sum_KE / sum_KE.sum(1, keepdim=True)
 
     def key_patches(self) -> Tensor:
@@ -63,45 +63,13 @@ class Hits(NamedTuple):
     """It ranks one among its first four."""
 
 
-def _grid(patches: int, height: int, width: int) -> tuple[int, int]:
-    rows = (n for n in range(1, patches + 1) if patches % n == 0)
-    best = min(rows, key=lambda n: abs(math.log(n * n * width / (patches * height))))
-    return best, patches // best
-
-
-def _seen(router: Router, x_BND: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    return gates(routing).cpu(), router.preferences(x_BND, routing).cpu()
-
-
-def _prefix_tokens(network: nn.Module, patches: int) -> int:
-    """As timm's models and ours say. In others, one more than a square number is taken for a class token."""
-    guess = int(patches > 2 and math.isqrt(patches - 1) ** 2 == patches - 1)
-    return min(getattr(network, "num_prefix_tokens", guess), patches - 1)
-
-
 @torch.no_grad()
 def observe(run: Trained, sample: Subset) -> dict[str, ObservedRouting]:
     """By name, the routing of each MoE layer that sees an image as one row, and once."""
-    layers = moe_layers(run.network)
-    seen: dict[Router, list[tuple[Tensor, Tensor]]] = {layer.router: [] for layer in layers.values()}
-    hooks = [
-        router.register_forward_hook(
-            lambda own, args, routing: seen[own].append(_seen(own, args[0], routing))
-        )
-        for router in seen
-    ]
-    for inputs in run.batches(sample) if layers else []:
-        run.task.metrics(run.network, *inputs)
-    for hook in hooks:
-        hook.remove()
-    result = {}
-    for name, layer in layers.items():
-        if sum(len(gate_BNE) for gate_BNE, _ in seen[layer.router]) == len(sample.images):
-            gate_BNE, score_BNE = map(torch.cat, zip(*seen[layer.router], strict=True))
-            skip = _prefix_tokens(run.network, gate_BNE.shape[1])
-            grid = _grid(gate_BNE.shape[1] - skip, *sample.images.shape[2:])
-            result[name] = ObservedRouting(sample, grid, gate_BNE[:, skip:], score_BNE[:, skip:])
-    return result
+    with watching_routers(run.network) as routed:
+        for inputs in run.batches(sample) if moe_layers(run.network) else []:
+            run.task.metrics(run.network, *inputs)
+    return {name: ObservedRouting(sample, *own) for name, own in routed(sample.images).items()}
 
 
 def _found(routing: ObservedRouting, key_BN: Tensor, count: int) -> Tensor:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pmoe import folders
+from pmoe.text import inert
 
 Row = dict[str, Any]
 """Values by column. A column that a row lacks, or that is None, stays empty."""
@@ -16,16 +17,10 @@ def columns(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     return list({name: None for row in rows for name in row})
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if risky else value
-
-
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     names, writer = columns(rows), csv.writer(text := io.StringIO())
-    writer.writerow(map(_inert, names))
-    writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
+    writer.writerow(map(inert, names))
+    writer.writerows([inert(row.get(name)) for name in names] for row in rows)
     folders.write(path, text.getvalue())
 
 

@@ -18,6 +18,7 @@ class Subset(NamedTuple):
 
     images: Tensor
     labels_B: Tensor
+    """With a second dimension where images have attributes."""
     key_B4: Tensor | None
     """Top, left, bottom and right of the cell that decides the label, where the data knows it."""
     ids_B: Tensor
@@ -43,7 +44,10 @@ class Trained:
         """At most `count` images of a split: always the same ones, and from all over it."""
         source = self.dataset.splits[split]
         ids = np.random.default_rng(0).choice(len(source), min(count, len(source)), replace=False)
-        rows = source.read(ids := np.sort(ids))
+        return self.read(split, np.sort(ids))
+
+    def read(self, split: str, ids: np.ndarray) -> Subset:
+        rows = self.dataset.splits[split].read(ids)
         return Subset(
             to_model_size(torch.from_numpy(rows.images), self.dataset.info),
             torch.from_numpy(rows.labels).long(),

@@ -16,9 +16,9 @@ from torch import Tensor
 from pmoe.data.augment import to_model_size
 from pmoe.data.config import DataConfig
 from pmoe.data.digits import embedded_digits
-from pmoe.data.info import DataInfo
+from pmoe.data.info import DataInfo, expecting
 from pmoe.data.loading import derived
-from pmoe.data.loading.order import Order
+from pmoe.data.loading.order import BalancedOrder, Order
 from pmoe.data.loading.selection import select
 from pmoe.data.loading.sharded import Sharded
 from pmoe.data.shards.storage import Storage
@@ -37,7 +37,7 @@ class Batch(NamedTuple):
     images: Tensor
     """`[b, C, H, W]` uint8, or float32 for `patterns`. A resized crop is given the stored size."""
     labels: Tensor
-    """`[b]` int64. -1 marks a row that pads an evaluation batch, as it does in the fields below."""
+    """`[b]` int64, or `[b, attributes]` of 0 and 1. -1 pads an evaluation batch, here and below."""
     ids: Tensor
     """`[b]` int64: the sample's index in its split, or in the subset."""
     groups: Tensor
@@ -55,17 +55,19 @@ class Dataset:
         self, config: DataConfig, seed: int, info: DataInfo, splits: dict[str, Split], fingerprint: str
     ) -> None:
         self.config, self.seed, self.splits, self.fingerprint = config, seed, splits, fingerprint
-        self.info = sized(info, config)
+        self.info = expecting(sized(info, config), {}, config)
+        if config.balance and (info.multi_label or not info.classes):
+            raise UserError("data.balance needs one class an image; use train.class_weights=balanced")
         self.sample_bytes = max(i.channels * i.height * i.width for i in (info, self.info))
 
     @property
     def counts(self) -> dict[str, int]:
         return {name: len(split) for name, split in self.splits.items()}
 
-    def normalised_as(self, info: DataInfo) -> Self:
-        """The same data, with the mean and std that some weights expect."""
+    def preprocessed_as(self, info: DataInfo) -> Self:
+        """The same data, with the mean, std and crop that some weights expect."""
         other = copy.copy(self)
-        other.info = self.info.model_copy(update={"mean": info.mean, "std": info.std})
+        other.info = self.info.model_copy(update=info.preprocessing)
         return other
 
     def padding(self, split: str, rows: int) -> Batch:
@@ -81,14 +83,18 @@ class Dataset:
             raise UserError(
                 f"train.batch_size={batch_size} is more than the {len(split)} training images; lower it"
             )
-        order = Order(split.sizes, batch_size, self.seed, self.sample_bytes)
+        order: Order | BalancedOrder
+        if self.config.balance:
+            order = BalancedOrder(split.labels(), batch_size, self.seed, self.sample_bytes)
+        else:
+            order = Order(split.sizes, batch_size, self.seed, self.sample_bytes)
 
         def windows(step: int) -> Iterator[np.ndarray]:
             while True:
                 yield (ids := order.window(step, list(rows)))
                 step += len(ids)
 
-        keep_size = bool(self.config.resized_crop and self.config.resize)
+        keep_size = bool(self.config.resized_crop and not self.info.padded)
         return self._batches(split, windows(start_step), keep_size, start_step)
 
     def eval_batches(
@@ -97,7 +103,7 @@ class Dataset:
         """This rank's share of a split. All ranks get equally many full batches, or some would wait."""
         count = len(samples := self.split(split))
         steps = math.ceil(count / (world * batch_size))
-        mine = np.arange(count * rank // world, count * (rank + 1) // world)
+        mine = eval_share(count, rank, world)
         ids = np.append(mine, np.full(steps * batch_size - len(mine), -1)).reshape(steps, batch_size)
         together = max(1, EVAL_READ_BYTES // (batch_size * self.sample_bytes))
         return self._batches(
@@ -128,6 +134,11 @@ class Dataset:
             return list(map(Batch._make, zip(*(field.split(block.shape[1]) for field in batch), strict=True)))
 
         yield from _ahead(load, blocks, 0 if split.in_memory else self.config.workers)
+
+
+def eval_share(count: int, rank: int, world: int) -> np.ndarray:
+    """The samples of a split that this rank evaluates."""
+    return np.arange(count * rank // world, count * (rank + 1) // world)
 
 
 def _read(split: Split, ids: np.ndarray) -> Batch:
@@ -197,7 +208,9 @@ def _stored(config: DataConfig) -> tuple[DataInfo, dict[str, Split], list[str], 
     described = manifest.model_dump(include={"classes", "mean", "std"})
     info = DataInfo(**described, **manifest.layout.model_dump(exclude={"raw"}))
     splits: dict[str, Split] = {
-        name: Sharded(storage, shards, manifest.layout, manifest.hashes.get(name))
+        name: Sharded(
+            storage, shards, manifest.layout, manifest.hashes.get(name), manifest.attribute_tables.get(name)
+        )
         for name, shards in manifest.splits.items()
     }
     fingerprint = manifest.fingerprint()

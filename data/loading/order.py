@@ -17,6 +17,7 @@ LANES = 32
 RUN_BYTES = 96 * 1024
 LONGEST_RUN = 32
 RUNS_IN_WINDOW = 256
+WINDOW_BYTES = RUN_BYTES * RUNS_IN_WINDOW
 
 
 class Order:
@@ -85,3 +86,20 @@ class Order:
         is_after_short = places >= (short_turn + 1) * self.run - missing
         turns, within = np.divmod(places + missing * is_after_short, self.run)
         return self.firsts[shard] + runs[turns] * self.run + within
+
+
+class BalancedOrder:
+    """Each row draws a class, and then one of its samples. So any rank may read from any shard."""
+
+    def __init__(self, labels: np.ndarray, batch_size: int, seed: int, sample_bytes: int) -> None:
+        self.batch_size, self.seed, self.by_class = batch_size, seed, np.argsort(labels, kind="stable")
+        self.counts = np.unique(labels, return_counts=True)[1]
+        self.firsts = np.cumsum(self.counts) - self.counts
+        self.window_steps = max(1, min(WINDOW_BYTES // sample_bytes, 1024) // batch_size)
+
+    def window(self, step: int, rows: Sequence[int]) -> np.ndarray:
+        """Sample ids `[steps, rows]`, from `step` on."""
+        steps = range(step, step + self.window_steps)
+        bits_TR = np.stack([random_bits(self.batch_size, self.seed, each, 4)[list(rows)] for each in steps])
+        draw_TR, class_TR = np.divmod((bits_TR >> np.uint64(1)).astype(np.int64), len(self.counts))
+        return self.by_class[self.firsts[class_TR] + draw_TR % self.counts[class_TR]]

@@ -11,7 +11,7 @@ from pmoe.data import holdout
 from pmoe.data.config import DERIVED_TASKS, DataConfig
 from pmoe.data.info import DataInfo
 from pmoe.data.shuffle import shuffled
-from pmoe.data.splits import Samples, Split
+from pmoe.data.splits import Samples, Split, unpack_attributes
 from pmoe.errors import UserError
 
 HOLD_BYTES = 256 * 2**20
@@ -45,7 +45,9 @@ class Selected(Split):
 
     def read(self, ids: np.ndarray) -> Samples:
         images = self.held[ids] if self.hold else self.base.read(self.ids[ids]).images
-        return Samples(images, self.own_labels[ids], None if self.groups is None else self.groups[ids])
+        return Samples(
+            images, self.own_labels[ids].astype(np.int64), None if self.groups is None else self.groups[ids]
+        )
 
     def labels(self) -> np.ndarray:
         return self.own_labels
@@ -71,7 +73,18 @@ def select(
 ) -> tuple[DataInfo, dict[str, Split]]:
     spurious = config.task == "spurious"
     wanted = ["Smiling", "Black_Hair", "Blond_Hair"] if spurious else re.split(r"\s*[+,]\s*", config.task)
-    bits = [] if config.task == "classes" else [_bit(name, attributes, config) for name in wanted]
+    # Shards from a table of 0/1 columns have attributes alone.
+    multi_label = config.task == "attributes" or (config.task == "classes" and not info.classes)
+    if multi_label:
+        if not attributes:
+            raise UserError(
+                "data.task=attributes, but the data has one class an image; set data.task=classes, or "
+                "prepare celeba, or a folder with --labels and a column of 0 and 1 for each attribute"
+            )
+        info = info.model_copy(update={"classes": list(attributes), "multi_label": True})
+    bits = (
+        [] if multi_label or config.task == "classes" else [_bit(name, attributes, config) for name in wanted]
+    )
     if len(set(bits)) < len(bits) or len(bits) > MAX_CROSSED:
         raise UserError(f"data.task={config.task} must name at most {MAX_CROSSED} attributes, each once")
     if bits:
@@ -82,11 +95,11 @@ def select(
     splits: dict[str, Split] = {}
     for name, (base, ids) in pools.items():
         key, size, its_seed = subset_of(name, config, seed)
-        if not bits and not size and ids is None:
+        if not bits and not multi_label and not size and ids is None:
             splits[name] = base
             continue
         ids = np.arange(len(base)) if ids is None else ids
-        labels, groups = _combine(base.attributes(), bits) if bits else base.labels(), None
+        labels, groups = _labels(base, bits, len(attributes) if multi_label else 0), None
         if spurious:
             # Hair that is marked both black and blond, or neither, is in no group.
             ids = ids[np.isin(labels[ids] & 3, (1, 2))]
@@ -94,6 +107,18 @@ def select(
             minor = 1 - SPURIOUS_SHARE
             shares = np.array([minor, SPURIOUS_SHARE, SPURIOUS_SHARE, minor] if name == "train" else [1] * 4)
             ids = ids[_draw(groups[ids], shares, size, its_seed, info.groups, f"the {name} split", key)]
+        elif size and multi_label:
+            ids = ids[
+                _draw(
+                    np.zeros_like(ids),
+                    np.ones(1),
+                    size,
+                    its_seed,
+                    ["any attribute"],
+                    f"the {name} split",
+                    key,
+                )
+            ]
         elif size:
             shares = np.ones(len(info.classes))
             ids = ids[_draw(labels[ids], shares, size, its_seed, info.classes, f"the {name} split", key)]
@@ -132,15 +157,21 @@ def _bit(name: str, attributes: Sequence[str], config: DataConfig) -> int:
     known = [attribute.lower() for attribute in attributes]
     if name.lower() in known:
         return known.index(name.lower())
-    choices = ["classes", *DERIVED_TASKS, *(["spurious", *attributes] if attributes else [])]
+    choices = ["classes", *DERIVED_TASKS, *(["attributes", "spurious", *attributes] if attributes else [])]
     close = difflib.get_close_matches(name, choices, n=1)
     remedy = f"did you mean {close[0]}?" if close else f"use one of {', '.join(choices)}"
     raise UserError(f"data.task={config.task}, but the data has no attribute {name!r}; {remedy}")
 
 
-def _combine(attributes: np.ndarray, bits: list[int]) -> np.ndarray:
-    """The chosen bits as a number, the first being the highest."""
-    return np.sum([(attributes >> bit & 1) << place for place, bit in enumerate(reversed(bits))], axis=0)
+def _labels(split: Split, crossed: list[int], attributes: int) -> np.ndarray:
+    """That many attributes; the crossed ones as a number, the first being highest; or the classes."""
+    if attributes:
+        return unpack_attributes(split.attributes(), attributes)
+    if not crossed:
+        return split.labels()
+    return unpack_attributes(split.attributes(), max(crossed) + 1)[:, crossed] @ (
+        1 << np.arange(len(crossed))[::-1]
+    )
 
 
 def _crossed(names: list[str]) -> list[str]:

@@ -16,9 +16,15 @@ DOWNLOADS = 8
 
 class Sharded(Split):
     def __init__(
-        self, storage: Storage, shards: list[Shard], layout: ImageFormat, hashes: StoredFile | None
+        self,
+        storage: Storage,
+        shards: list[Shard],
+        layout: ImageFormat,
+        hashes: StoredFile | None,
+        attributes: StoredFile | None,
     ) -> None:
         self.storage, self.shards, self.layout, self.hash_file = storage, shards, layout, hashes
+        self.attribute_file = attributes
         self.sizes = [shard.count for shard in shards]
         self.firsts = np.cumsum([0, *self.sizes])
         self.remote = bool(storage.address(shards[0].tar.name).scheme)
@@ -48,7 +54,9 @@ class Sharded(Split):
         return self._column("label")
 
     def attributes(self) -> np.ndarray:
-        return self._column("attributes")
+        if file := self.attribute_file:
+            return read_table(self.storage, file, file.bytes, np.dtype("u1")).reshape(len(self), -1)
+        return self._column("attributes").astype("<i8").view(np.uint8).reshape(len(self), -1)
 
     def hashes(self) -> np.ndarray | None:
         return read_table(self.storage, self.hash_file, len(self), HASH) if self.hash_file else None

@@ -151,14 +151,21 @@ def from_torch(given: Any, config: DataConfig, seed: int) -> TorchDataset:
             raise UserError(
                 f"dataset is a {type(source).__name__}; give a map-style one, with __getitem__ and __len__"
             )
-    if config.task != "classes":
+    if config.task not in ("classes", "attributes"):
         raise UserError(f"data.task={config.task} needs shards; with a dataset, set data.task=classes")
     with generators_kept():
         splits = _splits(sources, config, seed)
         classes = _classes(splits)
         probes = {name: split.probe(PROBES if name == "train" else GLIMPSE) for name, split in splits.items()}
         glimpses = [(name, len(splits[name]), _glimpse(splits[name])) for name in sorted(splits)]
-    images = probes["train"].images
+    images, labels = probes["train"][:2]
+    if multi_label := config.task == "attributes":
+        if labels.ndim != 2 or not np.isin(labels, (0, 1)).all() or len(classes) not in (0, labels.shape[1]):
+            raise UserError(
+                "data.task=attributes needs targets of 0 and 1, one for each of the dataset's `classes`; "
+                "give those, or set data.task=classes"
+            )
+        classes = classes or list(map(str, range(labels.shape[1])))
     if unlike := [
         n
         for n, own in probes.items()
@@ -180,7 +187,13 @@ def from_torch(given: Any, config: DataConfig, seed: int) -> TorchDataset:
         # The dataset's transform has normalised them.
         mean, std = np.zeros(channels), np.ones(channels)
     info = DataInfo(
-        channels=channels, height=height, width=width, classes=classes, mean=mean.tolist(), std=std.tolist()
+        channels=channels,
+        height=height,
+        width=width,
+        classes=classes,
+        multi_label=multi_label,
+        mean=mean.tolist(),
+        std=std.tolist(),
     )
     fingerprint = hashlib.sha256(repr((classes, images.shape[1:], glimpses)).encode()).hexdigest()[:16]
     return TorchDataset(config, seed, info, dict(splits), fingerprint)

@@ -26,6 +26,8 @@ RECORD = np.dtype(
         ("crc", "<u4"),
     ]
 )
+INDEXED_ATTRIBUTES = 63
+"""More than a record holds go in a table for each split."""
 HASH = np.dtype("<u8")
 
 # Cached files are named by their checksum, so it must not be able to spell a path.
@@ -67,12 +69,15 @@ class Manifest(Section):
     version: Literal[1, 2] = 2
     layout: ImageFormat
     classes: list[str]
+    """None at all if the images have only attributes."""
     attributes: list[str] = Field(max_length=MAX_ATTRIBUTES)
     mean: list[float]
     std: list[Annotated[float, Field(gt=0)]]
     splits: dict[str, Annotated[list[Shard], Field(min_length=1)]]
     hashes: dict[str, StoredFile] = {}  # noqa: RUF012
     """For each split, a `HASH` of each image's content. Version 1 has none."""
+    attribute_tables: dict[str, StoredFile] = {}  # noqa: RUF012
+    """For each split, the bytes of each image's attributes, if the indexes cannot hold them."""
 
     @classmethod
     def parse(cls, text: bytes, where: str) -> "Manifest":
@@ -89,8 +94,8 @@ class Manifest(Section):
         sums = {
             split: [(s.tar.sha256, s.index.sha256) for s in shards] for split, shards in self.splits.items()
         }
-        # The range shows in the mean and std, and the hashes follow from the tars.
-        later = {"splits": True, "hashes": True, "layout": {"pixel_range"}}
+        # The range shows in the mean and std, and the tables follow from the tars.
+        later = {"splits": True, "hashes": True, "attribute_tables": True, "layout": {"pixel_range"}}
         text = self.model_copy(update={"version": 1}).model_dump_json(exclude=later)  # type: ignore[arg-type]
         text += repr(sorted(sums.items()))
         return hashlib.sha256(text.encode()).hexdigest()

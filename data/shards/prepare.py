@@ -20,8 +20,9 @@ from pmoe.data.shards.manifest import ImageFormat, Manifest
 from pmoe.data.shards.survey import Findings, Say, check_options, survey
 from pmoe.data.shards.writer import encode, hashes_of, moments, write_manifest, write_shard
 from pmoe.data.shuffle import shuffled
-from pmoe.data.sources import celeba, cifar, folder, mnist
+from pmoe.data.sources import celeba, cifar, folder, labelled, mnist
 from pmoe.data.sources.files import File
+from pmoe.data.sources.labelled import TableOptions
 from pmoe.data.sources.source import Encoded, Sample, Source
 from pmoe.errors import UserError
 from pmoe.processes import in_parallel
@@ -60,6 +61,7 @@ def prepare(
     test: float | None = None,
     class_level: int | None = None,
     exclude: Sequence[str] = (),
+    labels: TableOptions = TableOptions(),  # noqa: B008  It cannot change.
     shard_samples: int | None = None,
     workers: int = 1,
     say: Say = print,
@@ -68,9 +70,19 @@ def prepare(
     check_options(size, pixel_range)
     if kind != "folder" and (class_level is not None or exclude):
         raise UserError(f"--class-level and --exclude are for a folder of classes, not {kind}; drop them")
+    if labels.paths and (kind != "folder" or class_level is not None):
+        raise UserError(
+            "--labels is for `prepare folder`, and takes the place of class folders; drop the rest"
+        )
+    if not labels.paths and any(labels):
+        raise UserError(
+            "--file-column, --label-column and --label-kind describe a table; give it as --labels"
+        )
     with folders.staged(out, SHARDS, last=manifest.NAME) as stage:
         scratch = Path(tempfile.mkdtemp(dir=stage))
-        if kind == "folder" and source:
+        if labels.paths and source:
+            found = labelled.read(source, scratch, labels, exclude)
+        elif kind == "folder" and source:
             found = folder.read(source, scratch, class_level, exclude)
         else:
             found = _read(kind, source, scratch)

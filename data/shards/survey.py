@@ -108,17 +108,21 @@ def _range_of(extremes: Sequence[Extremes]) -> PixelRange:
 
 
 def describe(
-    classes: Sequence[str], labels: Mapping[str, np.ndarray], hashes: Mapping[str, np.ndarray], say: Say
+    title: str,
+    classes: Sequence[str],
+    counts: Mapping[str, np.ndarray],
+    hashes: Mapping[str, np.ndarray],
+    say: Say,
 ) -> None:
     """The classes with their counts, and whatever would make a figure from these splits mislead."""
-    order = [split for split in ("train", "validation", "test") if split in labels]
-    counts = {split: np.bincount(labels[split], minlength=len(classes)) for split in order}
+    counts = {split: counts[split] for split in ("train", "validation", "test") if split in counts}
     if len(empty := np.flatnonzero(counts["train"] == 0)):
-        say(f"Note: {len(empty):,} classes have no training image, such as {classes[int(empty[0])]!r}.")
-    for split in sorted(labels.keys() - {"train"}):
+        name = classes[int(empty[0])]
+        say(f"Note: {len(empty):,} {title.lower()} have no training image, such as {name!r}.")
+    for split in sorted(counts.keys() - {"train"}):
         if shared := int(np.isin(hashes[split], hashes["train"]).sum()):
             say(f"Note: {shared:,} {split} images are identical to training images, which flatters a model.")
-    if {"validation", "test"} <= labels.keys() and (
+    if {"validation", "test"} <= counts.keys() and (
         shared := int(np.isin(hashes["test"], hashes["validation"]).sum())
     ):
         say(f"Note: {shared:,} test images are identical to validation images.")
@@ -129,4 +133,4 @@ def describe(
     ]
     if len(classes) > CLASSES_SHOWN:
         lines.append(f"  and {len(classes) - CLASSES_SHOWN:,} more, which manifest.json names")
-    say("\n".join(["Classes:", *lines]))
+    say("\n".join([f"{title}:", *lines]))

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from pmoe.data.config import DataConfig
-from pmoe.data.shards.manifest import HASH, ImageFormat, Manifest, Shard
+from pmoe.data.shards.manifest import ImageFormat, Manifest, Shard
 from pmoe.data.shards.reader import OpenShard, read_table
 from pmoe.data.shards.storage import Storage
 from pmoe.errors import UserError
@@ -30,9 +30,9 @@ def verify(shards: str, workers: int = 1) -> Manifest:
         raise UserError(
             "\n".join([f"{len(faults)} of {len(jobs)} shards are faulty:", *faults[:FAULTS_SHOWN], *more])
         )
-    for file in manifest.hashes.values():
+    for file in (*manifest.hashes.values(), *manifest.attribute_tables.values()):
         storage.forget(file)
-        read_table(storage, file, file.bytes // HASH.itemsize, HASH)
+        read_table(storage, file, file.bytes, np.dtype("u1"))
     return manifest
 
 

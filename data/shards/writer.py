@@ -14,10 +14,19 @@ from webdataset import TarWriter
 
 from pmoe.data import images
 from pmoe.data.shards import manifest
-from pmoe.data.shards.manifest import HASH, RECORD, ImageFormat, Manifest, Shard, StoredFile
+from pmoe.data.shards.manifest import (
+    HASH,
+    INDEXED_ATTRIBUTES,
+    RECORD,
+    ImageFormat,
+    Manifest,
+    Shard,
+    StoredFile,
+)
 from pmoe.data.shards.reader import TAR_BLOCK
 from pmoe.data.shards.survey import Say, describe
 from pmoe.data.sources.source import Encoded, Sample
+from pmoe.data.splits import unpack_attributes
 
 JPEG_QUALITY = 95
 
@@ -28,6 +37,7 @@ class Indexed(NamedTuple):
     """The sum of its images' `moments`."""
     hashes: np.ndarray
     labels: np.ndarray
+    attributes: Sequence[int] = ()
 
 
 def moments(pixels: np.ndarray) -> np.ndarray:
@@ -47,6 +57,8 @@ def write_shard(path: Path, samples: list[Sample], layout: ImageFormat, attribut
             if isinstance(image := sample.image, Encoded):
                 members[ending], its_moments = image.read(layout.channels)
                 marks = {name: sample.attributes >> bit & 1 for bit, name in enumerate(attributes)}
+                if len(attributes) > INDEXED_ATTRIBUTES:
+                    marks = {name: 1 for name, mark in marks.items() if mark}
                 members["json"] = json.dumps({"file": image.name, **marks}).encode()
             else:
                 assert isinstance(image, np.ndarray)
@@ -58,10 +70,13 @@ def write_shard(path: Path, samples: list[Sample], layout: ImageFormat, attribut
                 if name == ending:
                     offset = end + TAR_BLOCK
                 end += TAR_BLOCK + len(data) + -len(data) % TAR_BLOCK
-            records[number] = (end, offset, len(members[ending]), sample.attributes, sample.label, 0)
+            bits = sample.attributes % 2**INDEXED_ATTRIBUTES
+            records[number] = (end, offset, len(members[ending]), bits, sample.label, 0)
     stored = add_checksums(path, path.name, records)
     shard = Shard(count=len(records), tar=stored, index=write_table(path.with_suffix(".index"), records))
-    return Indexed(shard, total, hashes_of(samples), records["label"])
+    return Indexed(
+        shard, total, hashes_of(samples), records["label"], [sample.attributes for sample in samples]
+    )
 
 
 def hashes_of(samples: Sequence[Sample]) -> np.ndarray:
@@ -100,7 +115,12 @@ def write_manifest(
     """Also tells the user what the splits hold."""
     hashes = {split: np.concatenate([done.hashes for done in shards]) for split, shards in splits.items()}
     labels = {split: np.concatenate([done.labels for done in shards]) for split, shards in splits.items()}
-    describe(classes, labels, hashes, say)
+    bits = {split: _attribute_bytes(shards, len(attributes)) for split, shards in splits.items()}
+    if classes:
+        counts = {split: np.bincount(own, minlength=len(classes)) for split, own in labels.items()}
+    else:
+        counts = {split: unpack_attributes(own, len(attributes)).sum(0) for split, own in bits.items()}
+    describe("Classes" if classes else "Attributes", classes or attributes, counts, hashes, say)
     # As Python's integers, whose products cannot overflow.
     count, total, squares = sum(done.moments.astype(object) for done in splits["train"])  # type: ignore[misc]
     std = np.sqrt(((count * squares - total**2) / (255 * count) ** 2).astype(float)).round(6)
@@ -115,9 +135,20 @@ def write_manifest(
         hashes={
             split: write_table(folder / manifest.hashes_name(split), own) for split, own in hashes.items()
         },
+        attribute_tables={
+            split: write_table(folder / f"{split}-attributes.index", own)
+            for split, own in bits.items()
+            if len(attributes) > INDEXED_ATTRIBUTES
+        },
     )
     (folder / manifest.NAME).write_text(written.model_dump_json(indent=1), encoding="utf-8")
     return written
+
+
+def _attribute_bytes(shards: list[Indexed], count: int) -> np.ndarray:
+    width = count // 8 + 1
+    data = b"".join(bits.to_bytes(width, "little") for done in shards for bits in done.attributes)
+    return np.frombuffer(data, np.uint8).reshape(-1, width)
 
 
 def _picture(pixels: np.ndarray) -> Image.Image:

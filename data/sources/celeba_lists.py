@@ -6,10 +6,10 @@ from functools import cache
 from typing import NamedTuple
 
 from pmoe import text
-from pmoe.data.images import ENDINGS
 from pmoe.data.info import MAX_ATTRIBUTES
 from pmoe.data.sources.files import File
 from pmoe.data.sources.source import split_named
+from pmoe.data.sources.tables import FILE_HEADER, PARTITION_HEADER, is_image, is_mark, number_in
 from pmoe.errors import UserError
 
 _NAMES = """5_o_Clock_Shadow Arched_Eyebrows Attractive Bags_Under_Eyes Bald Bangs Big_Lips Big_Nose
@@ -19,9 +19,6 @@ Pointy_Nose Receding_Hairline Rosy_Cheeks Sideburns Smiling Straight_Hair Wavy_H
 Wearing_Hat Wearing_Lipstick Wearing_Necklace Wearing_Necktie Young"""
 OFFICIAL = {name.lower().replace("_", ""): name for name in _NAMES.split()}
 SPLITS = {0: "train", 1: "validation", 2: "test"}
-WORDS = {"true": 1, "yes": 1, "y": 1, "false": 0, "no": 0, "n": 0}
-PARTITION_HEADER = re.compile(r"(?i)(eval.?)?(partition|split|set|subset)")
-FILE_HEADER = re.compile(r"(?i)id|name|file|im(a?g)|path|^$")
 
 
 class Table(NamedTuple):
@@ -32,18 +29,9 @@ class Table(NamedTuple):
     notes: list[str]
 
 
-def is_image(name: str) -> bool:
-    return "." in name and name.rpartition(".")[2].lower() in ENDINGS
-
-
 def key_of(name: str) -> str:
     """Without any folder, or the ending, since the lists say .jpg for the PNG release too."""
     return name.replace("\\", "/").rpartition("/")[2].rpartition(".")[0].replace(".", "_")
-
-
-@cache
-def _number(cell: str) -> int | None:
-    return WORDS.get(cell.lower(), text.whole_number(cell))
 
 
 def _official(name: str) -> str | None:
@@ -86,7 +74,7 @@ def _header(table: Table, file: File) -> list[str]:
         table.above, key=lambda cells: (sum(map(bool, map(_official, cells))), len(set(cells))), default=[]
     )
     (line, cells), column = table.rows[0], table.file_column
-    if not 0 < len(header) <= 2 * MAX_ATTRIBUTES or all(_number(name) is not None for name in header):
+    if not 0 < len(header) <= 2 * MAX_ATTRIBUTES or all(number_in(name) is not None for name in header):
         raise UserError(f"{file} needs a line of 1 to {MAX_ATTRIBUTES} attribute names above line {line}")
     # The text list has no name for the column of files, and pandas none for its row numbers.
     over_files = header[column] if column < len(header) else ""
@@ -122,7 +110,7 @@ def _attribute_columns(table: Table, header: list[str], file: File) -> dict[str,
 
 
 def _holds_marks(table: Table, at: int) -> bool:
-    return all(at < len(cells) and _number(cells[at]) in (1, 0, -1) for _, cells in table.rows)
+    return all(at < len(cells) and is_mark(cells[at]) for _, cells in table.rows)
 
 
 def read_attributes(file: File) -> tuple[list[str], dict[str, int], list[str]]:
@@ -141,7 +129,7 @@ def read_attributes(file: File) -> tuple[list[str], dict[str, int], list[str]]:
         if len(cells) > len(header) and "" in cells:
             # Cutting the text list at every space leaves an empty cell before each 1.
             cells = list(filter(None, cells))
-        if len(cells) < needed or (len(cells) > len(header) and _number(cells[len(header)]) is not None):
+        if len(cells) < needed or (len(cells) > len(header) and number_in(cells[len(header)]) is not None):
             raise UserError(
                 f"{file}, line {line}: {image} has {len(cells) - len(header) + named} values for {named} "
                 "attributes; mend the row or the header, or download the file again"
@@ -156,7 +144,7 @@ def read_attributes(file: File) -> tuple[list[str], dict[str, int], list[str]]:
             ) from None
         if marks.setdefault(key_of(image), bits) != bits:
             raise UserError(f"{file}, line {line}: {image} already has other values; remove one row")
-    if {0, -1} <= set(map(_number, used)):
+    if {0, -1} <= set(map(number_in, used)):
         _refuse_unknowns(table, columns, file)
 
     notes = table.notes
@@ -168,14 +156,14 @@ def read_attributes(file: File) -> tuple[list[str], dict[str, int], list[str]]:
 
 @cache
 def _bit(cell: str) -> str:
-    if (number := _number(cell)) not in (1, 0, -1):
+    if (number := number_in(cell)) not in (1, 0, -1):
         raise KeyError(cell)
     return "1" if number == 1 else "0"
 
 
 def _refuse_unknowns(table: Table, columns: dict[str, int], file: File) -> None:
     for name, at in columns.items():
-        if {0, -1} <= {_number(cells[at]) for _, cells in table.rows}:
+        if {0, -1} <= {number_in(cells[at]) for _, cells in table.rows}:
             raise UserError(
                 f"{file} has both 0 and -1 for {name}, so one may mean unknown; use just one of them"
             )
@@ -205,4 +193,4 @@ def read_partition(file: File) -> dict[str, str]:
 
 def _split_in(cells: list[str], at: int) -> str | None:
     cell = cells[at] if at < len(cells) else ""
-    return split_named(cell) if cell.isalpha() else SPLITS.get(_number(cell))  # type: ignore[arg-type]
+    return split_named(cell) if cell.isalpha() else SPLITS.get(number_in(cell))  # type: ignore[arg-type]

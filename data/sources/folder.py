@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from pmoe.data.images import ENDINGS
 from pmoe.data.sources.files import File, list_files
-from pmoe.data.sources.source import Source, numbered, split_named
+from pmoe.data.sources.source import Sample, Source, numbered, split_named
+from pmoe.data.sources.tables import is_image
 from pmoe.errors import UserError
 
 ALL_LEVELS = 0
@@ -27,14 +28,27 @@ class Placed(NamedTuple):
     """Those that are still to be explained."""
 
 
-def read(path: Path, scratch: Path, level: int | None = None, exclude: Sequence[str] = ()) -> Source:
-    """`level` is that of the class folders, from 1, inside the source or each split's folder."""
+def image_files(path: Path, scratch: Path, exclude: Sequence[str] = ()) -> tuple[list[File], list[File]]:
+    """Those that are named as images, and the others."""
     files: list[File] = []
     others: list[File] = []
     for file in _without(list_files(path, scratch), exclude):
-        (files if file.name.suffix[1:].lower() in ENDINGS else others).append(file)
+        (files if is_image(file.name.name) else others).append(file)
     if not files:
-        raise UserError(f"{path} holds no file ending in {', '.join(sorted(ENDINGS))}; check --source")
+        raise UserError(f"{path} holds no file ending in {', '.join(sorted(ENDINGS))}; check the folder")
+    return files, others
+
+
+def with_test_split(splits: dict[str, list[Sample]], notes: list[str]) -> dict[str, list[Sample]]:
+    if "validation" in splits and "test" not in splits:
+        splits["test"] = splits.pop("validation")
+        notes.append("there are no test images, so the validation images are the test split")
+    return splits
+
+
+def read(path: Path, scratch: Path, level: int | None = None, exclude: Sequence[str] = ()) -> Source:
+    """`level` is that of the class folders, from 1, inside the source or each split's folder."""
+    files, others = image_files(path, scratch, exclude)
     notes = []
     if others:
         notes.append(f"left out {len(others):,} files that are not named as images, such as {others[0]}")
@@ -61,10 +75,7 @@ def read(path: Path, scratch: Path, level: int | None = None, exclude: Sequence[
         split: numbered(split, (each.file for each in group), (labels[name] for name in names[split]))
         for split, group in groups.items()
     }
-    if "validation" in splits and "test" not in splits:
-        splits["test"] = splits.pop("validation")
-        notes.append("there is no test folder, so the validation folder is the test split")
-    return Source(splits, list(labels), (3, 64, 64), notes=notes)
+    return Source(with_test_split(splits, notes), list(labels), (3, 64, 64), notes=notes)
 
 
 def _without(files: list[File], exclude: Sequence[str]) -> list[File]:
@@ -173,7 +184,7 @@ def _no_label(strays: list[File], files: list[File], others: list[File], any_cla
         f"({len(strays):,} images are like it). "
     )
     if lists:
-        text += f"Their labels may be in {' or '.join(lists[:3])}, which is not read: sort them by it"
+        text += f"Their labels may be in {' or '.join(lists[:3])}: give that as --labels, or sort them by it"
     else:
         text += "Move them"
     text += " into a folder for each class"

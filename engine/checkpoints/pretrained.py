@@ -8,7 +8,10 @@ from pathlib import Path
 
 from pmoe.engine.checkpoints.export import CONFIG, WEIGHTS, read_json, read_tensors
 from pmoe.errors import UserError
-from pmoe.models.networks.foreign import PREPROCESSOR, Pretrained, convert
+from pmoe.models.networks.build import Shape
+from pmoe.models.networks.config import ModelConfig, TimmConfig
+from pmoe.models.networks.foreign import Pretrained, convert
+from pmoe.models.networks.transformers_models import PREPROCESSOR
 
 SHARD_INDEX = f"{WEIGHTS}.index.json"
 
@@ -59,9 +62,14 @@ def _weight_files(path: Path) -> list[Path]:
     return [file]
 
 
-def read_pretrained(path: Path, channels: int) -> Pretrained:
+def read_pretrained(path: Path, model: ModelConfig, shape: Shape) -> Pretrained:
     """`path` is a safetensors file, or the folder of a `model.safetensors` or of its shards."""
     files = _weight_files(path)
     tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
-    config = files[0].with_name(CONFIG)
-    return convert(path, tensors, read_json(config) if config.is_file() else None, channels)
+    config = read_json(file) if (file := files[0].with_name(CONFIG)).is_file() else None
+    if isinstance(model, TimmConfig):
+        # Only now, as importing timm takes seconds.
+        from pmoe.models.networks.timm_weights import adapt
+
+        return adapt(path, tensors, config, model, shape)
+    return convert(path, tensors, config, shape.channels)

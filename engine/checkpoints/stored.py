@@ -55,7 +55,7 @@ class StoredRun(NamedTuple):
                 f"data.shards={data.shards} is not the data that {self.path} was trained on, so its test "
                 f"images may have been training images; give the run's data as {remedy}"
             )
-        return dataset.normalised_as(metadata.data)
+        return dataset.preprocessed_as(metadata.data)
 
     def _other_data(self) -> Dataset:
         data, trained = self.config.data, self.saved.metadata.data

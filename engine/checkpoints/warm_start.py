@@ -6,23 +6,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pmoe.data.info import DataInfo
+from pmoe.data.info import DataInfo, expecting
 from pmoe.engine.checkpoints import checkpoint, export, pretrained
 from pmoe.engine.checkpoints.tensor_shards import TensorShard, shards_of
 from pmoe.engine.config.keys import section_of
 from pmoe.engine.config.sections import Config
 from pmoe.errors import UserError
+from pmoe.models.experts.mlp import MlpExperts
 from pmoe.models.layer import moe_layers
 from pmoe.models.networks.build import build
 from pmoe.models.networks.config import NETWORKS, ModelConfig
 
 HUB = "hf:"
-FROM_DENSE = {"w1": "fc1.weight", "b1": "fc1.bias", "w2": "fc2.weight", "b2": "fc2.bias"}
 
 
 class Entry(NamedTuple):
@@ -40,8 +41,8 @@ class InitialWeights:
     """Of the images that it was trained on."""
     classes: list[str] | None
     """None if only their number is known, from the head."""
-    mean: list[float]
-    std: list[float]
+    preprocessing: dict[str, Any]
+    """The fields of `DataInfo` that it settles."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -64,13 +65,10 @@ def _whole(name: str, entry: Entry) -> Tensor:
 
 def _ours(entries: dict[str, Entry], model: Mapping[str, Any], info: DataInfo, step: int) -> InitialWeights:
     """The code of a network that is not shipped stays unread, so only its tensors are compared."""
-    architecture = (
-        NETWORKS.configure(model).architecture() if NETWORKS.named_in(model) in NETWORKS.shipped else {}
-    )
+    keys = {key: value for key, value in model.items() if not key.startswith("options")}
+    architecture = NETWORKS.configure(keys).architecture() if NETWORKS.ships(NETWORKS.named_in(keys)) else {}
     size = (info.height, info.width)
-    return InitialWeights(
-        entries, architecture, size, info.classes, info.mean, info.std, [f"its step {step}"]
-    )
+    return InitialWeights(entries, architecture, size, info.classes, info.preprocessing, [f"its step {step}"])
 
 
 def open_source(config: Config, info: DataInfo, rank: int = 0, ranks: int = 1) -> InitialWeights:
@@ -82,8 +80,10 @@ def open_source(config: Config, info: DataInfo, rank: int = 0, ranks: int = 1) -
         description, tensors = export.read_export(folder)
         return _ours(_entries(tensors), description.model, description.data, description.step)
     if path.is_file() or (path / export.CONFIG).exists() or (path / export.WEIGHTS).exists():
-        tensors, architecture, size, mean, std, notes = pretrained.read_pretrained(path, info.channels)
-        return InitialWeights(_entries(tensors), architecture, size, None, mean, std, notes)
+        tensors, architecture, size, inputs, notes = pretrained.read_pretrained(
+            path, config.model, checkpoint.shape_of(info)
+        )
+        return InitialWeights(_entries(tensors), architecture, size, None, inputs, notes)
 
     saved = checkpoint.find(path)
     saved.verify(rank, ranks)
@@ -128,21 +128,29 @@ def _adapt_to_size(source: InitialWeights, network: nn.Module) -> None:
         source.notes += [note] if note else []
 
 
-def _upcycle(source: InitialWeights, network: nn.Module) -> None:
-    """Where the source has a dense MLP and the network has experts, each expert is a copy of the MLP."""
+def _upcycle(source: InitialWeights, network: nn.Module) -> list[MlpExperts]:
+    """Where the source has a dense MLP and the network has experts, each is a copy of it. Gives those."""
 
-    def copies(name: str, dense: Entry, shard: TensorShard) -> None:
-        one = _whole(name, dense).t().flatten()
-        shard.values.view(-1, len(one)).copy_(one)
+    def take(name: str) -> Tensor | None:
+        return _whole(name, source.entries.pop(name)) if name in source.entries else None
 
+    def copies(one: Tensor, shard: TensorShard) -> None:
+        shard.values.view(-1, one.numel()).copy_(one.flatten())
+
+    copied = []
     for prefix, layer in moe_layers(network).items():
-        for ours, theirs in FROM_DENSE.items():
-            if dense := source.entries.pop(name := f"{prefix}.{theirs}", None):
-                shape = (layer.experts.count, *reversed(dense.shape))
-                source.entries[f"{prefix}.experts.{ours}"] = Entry(shape, partial(copies, name, dense))
+        experts, names = layer.experts, [f"{prefix}.{name}" for name in layer.dense_form.linears]
+        if isinstance(experts, MlpExperts) and all(f"{name}.weight" in source.entries for name in names):
+            linears = [SimpleNamespace(weight=take(f"{n}.weight"), bias=take(f"{n}.bias")) for n in names]
+            weights = layer.dense_form.wiring.weights(linears)
+            for name in experts.inits:
+                shape = (experts.count, *weights[name].shape)
+                source.entries[f"{prefix}.experts.{name}"] = Entry(shape, partial(copies, weights[name]))
+            copied.append(experts)
         if layer.shared is not None and f"{prefix}.shared.fc2.weight" not in source.entries:
             # A new shared expert starts by adding nothing.
             layer.shared.fc2.weight.zero_()
+    return copied
 
 
 def _differing(one: tuple[int, ...], other: tuple[int, ...]) -> set[int]:
@@ -172,16 +180,16 @@ def _head(network: nn.Module, config: Config, info: DataInfo) -> dict[str, set[i
 def warm_start(
     network: nn.Module, config: Config, info: DataInfo, source: InitialWeights | None = None
 ) -> tuple[DataInfo, str]:
-    """Fills the network. Gives `info` with the mean and std that the weights expect, and what was done."""
+    """Fills the network. Gives `info` with the preprocessing that the weights expect, and what was done."""
     name = str(config.train.init)
     source = source or open_source(config, info)
     _check_keys(source, config.model, name)
-    if len(source.mean) != info.channels:
-        raise UserError(
-            f"train.init={name} takes {len(source.mean)} channels, not {info.channels}; give another"
-        )
+    if (channels := len(source.preprocessing["mean"])) != info.channels:
+        raise UserError(f"train.init={name} takes {channels} channels, not {info.channels}; give another")
     _adapt_to_size(source, network)
-    _upcycle(source, network)
+    copied = _upcycle(source, network)
+    if config.train.redraw and moe_layers(network) and not copied:
+        raise UserError(f"train.redraw has no effect, as train.init={name} has experts already; set it to 0")
 
     optional = tuple(f"{prefix}.{part}." for prefix in moe_layers(network) for part in ("router", "shared"))
     new, head = set(), _head(network, config, info)
@@ -205,7 +213,9 @@ def warm_start(
             f"train.init={name} has {left[0]}, for which this network has no place; "
             "match its model and moe keys, or give another"
         )
+    for experts in copied:
+        experts.redraw(config.train.redraw)
     notes = [f"starting from {name}", *source.notes]
     if new:
         notes.append(f"new {' and '.join(sorted(new))}")
-    return info.model_copy(update={"mean": source.mean, "std": source.std}), "; ".join(notes)
+    return expecting(info, source.preprocessing, config.data), "; ".join(notes)

@@ -36,7 +36,13 @@ FIELDS = dict(fields_of(Config)) | {
     for key, field in fields_of(own, f"{chooser.section}.")
 }
 """Every key that pmoe ships."""
-TEXT_KEYS = {key for key, field in FIELDS.items() if field.annotation in (str, Address, LocalPath | None)}
+TEXT_KEYS = {key for key, field in FIELDS.items() if field.annotation in (str, Address, LocalPath | None)} | {
+    "train.freeze",
+    "train.unfreeze",
+    "train.class_weights",
+    "optim.lr_scales",
+}
+"""An override of these is not read as YAML."""
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Keys:
@@ -51,7 +57,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Keys:
                     f"{key}={value}: {key} is a section; set a key inside it, as in {key}.KEY=VALUE"
                 )
             found = flatten(value or {}, f"{key}.")
-        elif isinstance(value, Mapping) and not prefix:
+        elif isinstance(value, Mapping) and not prefix and key not in FIELDS:
             found = {f"{key}.{inner}": each for inner, each in value.items()}
         else:
             found = {key: value}

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from pmoe.engine.config import run_files
 from pmoe.engine.config.keys import CHOOSERS, FIELDS, TEXT_KEYS, Keys, flatten, section_of
-from pmoe.engine.config.sections import LOGGERS, Config, LogConfig
+from pmoe.engine.config.sections import LOGGERS, TASKS, Config, LogConfig
 from pmoe.engine.config.yaml_text import read_value, read_yaml
 from pmoe.errors import UserError
 from pmoe.models.config import ROUTERS
@@ -53,7 +53,7 @@ def _idle_under(layer: Keys, inherited: Keys) -> set[str]:
 
 def takes_moe(kind: str) -> bool:
     """Whether a network is built by the recipe's `moe` section."""
-    return kind in NETWORKS.shipped or NETWORKS.takes(kind, "moe")
+    return NETWORKS.ships(kind) or NETWORKS.takes(kind, "moe")
 
 
 def _logger_keys(log: LogConfig) -> set[str]:
@@ -135,8 +135,15 @@ def _tree(keys: Keys) -> dict[str, Any]:
 def make_config(*layers: Keys) -> Config:
     """Imports what the keys name by import path. For keys that were stored, see `stored_config`."""
     tree = _tree(merge(*layers))
-    for chooser in CHOOSERS:
-        tree[chooser.section] = chooser.configure(tree[chooser.section])
+    tree["model"] = NETWORKS.configure(tree["model"])
+    if weights := tree["model"].default_init(given=bool(tree["train"].get("init"))):
+        tree["train"]["init"] = weights
+    if tree["model"].upcycles and tree["train"].get("init"):
+        # The defaults of `pmoe.upcycle`, with which the network starts as the dense one.
+        tree["moe"] = ROUTERS.configure({"router": "top_k"} | tree["moe"]).function_preserving()
+    else:
+        tree["moe"] = ROUTERS.configure(tree["moe"])
+    tree["task"] = TASKS.configure(tree["task"])
     if not takes_moe(kind := tree["model"].kind):
         given = tree["moe"].model_dump(exclude_defaults=True)
         if wrong := sorted(key for key, value in given.items() if (key, value) != ("experts", 0)):

@@ -18,7 +18,7 @@ from pmoe.data.config import DataConfig
 from pmoe.models.config import ROUTERS, MoEConfig
 from pmoe.models.networks.config import NETWORKS, ModelConfig
 from pmoe.plugins import Plugins
-from pmoe.section import LocalPath, Section, Share, Size, Weight
+from pmoe.section import Factors, LocalPath, Patterns, Section, Share, Size, Weight
 
 Steps = Annotated[int, Field(gt=0, le=10**12)]
 
@@ -41,6 +41,14 @@ class TrainConfig(Section):
     """The run's length in optimizer steps."""
     init: LocalPath | None = None
     """Start from a run, an export, or a timm or Hugging Face model: a path, or `hf:OWNER/MODEL`."""
+    redraw: Annotated[float, Field(ge=0, le=1)] = 0
+    """The share of each copied expert's hidden units that is drawn anew, when `init` is a dense model."""
+    freeze: Patterns = ()
+    """Glob patterns for the modules or parameters that are not trained: `patch_embed,blocks.[0-5]`."""
+    unfreeze: Patterns = ()
+    """Exceptions to `freeze`, as in `train.freeze=* train.unfreeze=head`."""
+    class_weights: Literal["balanced"] | Factors = Field(default_factory=dict)
+    """Weights in the loss: `balanced`, or by name, as in `rare=5`. An attribute's is that of its presence."""
     router_epochs: Annotated[int, Field(ge=0, le=10**12)] = 0
     """Separate training: first fit the routers alone for this many more epochs, then freeze them."""
     stop_at: PositiveInt | None = None
@@ -62,12 +70,22 @@ class TrainConfig(Section):
             raise ValueError("set exactly one of train.epochs and train.steps")
         return self
 
+    @model_validator(mode="after")
+    def _nothing_idle(self) -> Self:
+        if self.unfreeze and not self.freeze:
+            raise ValueError("train.unfreeze has no effect without train.freeze; set train.freeze='*'")
+        return self
+
 
 class OptimConfig(Section):
     name: Literal["sgd", "adamw"] = "sgd"
     """The optimizer."""
     lr: Weight = 0.1
     """The peak learning rate."""
+    lr_scales: Factors = Field(default_factory=dict)
+    """Factors on the learning rate, by patterns as in `train.freeze`: `head=10,*.router=5`."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
+    """Each layer's learning rate is this share of the next one's, often 0.75. For `vit` and `timm:NAME`."""
     momentum: Share = 0
     """SGD's momentum."""
     betas: tuple[Share, Share] = (0.9, 0.999)
@@ -114,7 +132,7 @@ class TaskConfig(Section):
     """The keys of every task. A task's own go in a subclass, which it names in its attribute `Config`."""
 
     kind: str = "classification"
-    """What is learnt: `classification`, or your own `Task` as `package.module:Class`."""
+    """What is learnt: `classification`, of one class or of attributes, or your own `package.module:Class`."""
 
 
 class LoggerConfig(Section):
@@ -140,6 +158,7 @@ TASKS = Plugins(
     TaskConfig,
     {
         "classification": ("pmoe.engine.training.classification:Classification", TaskConfig),
+        "multi_label": ("pmoe.engine.training.classification:MultiLabel", TaskConfig),
         "routers_first": ("pmoe.engine.training.classification:RoutersFirst", TaskConfig),
     },
 )
@@ -208,10 +227,12 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
-    @property
-    def task_name(self) -> str:
-        two_phases = self.task.kind == "classification" and self.train.router_epochs
-        return "routers_first" if two_phases else self.task.kind
+    def task_name(self, multi_label: bool = False) -> str:
+        if self.task.kind != "classification":
+            return self.task.kind
+        return (
+            "multi_label" if multi_label else "routers_first" if self.train.router_epochs else self.task.kind
+        )
 
     @property
     def runs_shipped_code(self) -> bool:
@@ -232,6 +253,10 @@ class Config(Section):
         kind = self.task.kind
         if self.train.label_smoothing and kind not in TASKS.shipped and not TASKS.takes(kind, "train"):
             raise ValueError(f"train.label_smoothing has no effect on task.kind={kind}; set it to 0")
+        if self.train.redraw and self.moe.experts and not self.train.init:
+            raise ValueError("train.redraw has no effect unless train.init names a dense model; set it to 0")
+        if self.data.balance and self.train.class_weights == "balanced":
+            raise ValueError("data.balance and train.class_weights=balanced would balance twice; drop one")
         return self
 
     @model_validator(mode="after")

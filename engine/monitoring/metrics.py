@@ -14,4 +14,4 @@ def read(run: Path) -> list[Metrics]:
 
 
 def shown(name: str, value: float) -> str:
-    return f"{value:.2%}" if name == "accuracy" else f"{value:.4g}"
+    return f"{value:.2%}" if name.endswith(("accuracy", "precision", "recall")) else f"{value:.4g}"

@@ -18,6 +18,16 @@ class _Bar(tqdm):
     _lock = threading.RLock()
 
 
+def _rare(metrics: Metrics) -> str:
+    """What the accuracy would hide."""
+    names = {"average_precision": "mean average precision", "balanced_accuracy": "balanced accuracy"}
+    return "".join(
+        f", {words} {shown(name, metrics[f'eval/{name}'])}"
+        for name, words in names.items()
+        if f"eval/{name}" in metrics
+    )
+
+
 class Progress(Logger):
     def __init__(self, stop: int, split: str, metric: str, quiet: bool) -> None:
         self.stop, self.split, self.metric, self.quiet, self.warned = stop, split, metric, quiet, set[str]()
@@ -39,7 +49,7 @@ class Progress(Logger):
             self.bar.set_postfix_str(progress)
         if "eval/count" in metrics:
             score, count = shown(self.metric, metrics[f"eval/{self.metric}"]), metrics["eval/count"]
-            self.say(f"step {step}: {self.metric} {score} on {count} {self.split} images")
+            self.say(f"step {step}: {self.metric} {score} on {count} {self.split} images{_rare(metrics)}")
         self._warn_of_collapse(step, metrics)
 
     def say(self, text: str) -> None:
@@ -49,7 +59,7 @@ class Progress(Logger):
     def _warn_of_collapse(self, step: int, metrics: Metrics) -> None:
         uses: dict[str, list[float]] = {}
         for tag, value in metrics.items():
-            if "/use/" in tag:
+            if tag.startswith("moe/") and "/use/" in tag:
                 uses.setdefault(tag.split("/")[1], []).append(value)
         for layer, use in uses.items():
             starved = sum(share * len(use) < COLLAPSED for share in use)

@@ -18,9 +18,10 @@ class Channel:
     """All ranks make the same calls, in the same order. Each thread needs a channel of its own."""
 
     def __init__(self, group: Any, purpose: str = "") -> None:
-        """`group` is a gloo process group."""
+        """`group` is a gloo process group, or None for a process that is alone."""
         self.group, self.tag = group, zlib.crc32(purpose.encode()) >> 1
-        self.rank, self.size = group.rank(), group.size()
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
         self.parent = (self.rank - 1) // 2 if self.rank else None
         self.children = [child for child in (2 * self.rank + 1, 2 * self.rank + 2) if child < self.size]
 

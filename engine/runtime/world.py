@@ -27,6 +27,11 @@ class World:
     device: torch.device
     control: Channel
 
+    @classmethod
+    def alone(cls, device: torch.device) -> "World":
+        """For evaluating a whole network, which needs no process group."""
+        return cls(0, 1, 1, device, Channel(None))
+
 
 _JOINED: list[tuple[World, int]] = []
 

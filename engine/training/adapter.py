@@ -154,7 +154,8 @@ class Engine:
 
     def set_learning_rate(self, learning_rate: Tensor, phase: int) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate if phase in group["phases"] else 0
+            scaled = learning_rate if group["lr_scale"] == 1 else learning_rate * group["lr_scale"]
+            group["lr"] = scaled if phase in group["phases"] else 0
 
     def forward(self, *inputs: Any) -> Any:
         return self.engine(*inputs)

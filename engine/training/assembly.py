@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pmoe import noise
-from pmoe.data.info import DataInfo
+from pmoe.data.info import DataInfo, expecting
 from pmoe.engine.checkpoints.checkpoint import Checkpoint, shape_of
 from pmoe.engine.checkpoints.tensor_shards import shards_of, under
 from pmoe.engine.checkpoints.warm_start import InitialWeights, open_source, warm_start, with_source_keys
@@ -18,12 +18,14 @@ from pmoe.engine.config.sections import Config, ParallelConfig
 from pmoe.engine.parallel.groups import make_context
 from pmoe.engine.parallel.parallelize import copy_from_rank_0
 from pmoe.engine.runtime.world import World
+from pmoe.engine.training.fine_tuning import freeze
 from pmoe.engine.training.layouts import choose_expert_ranks, fixed_expert_ranks
 from pmoe.engine.training.memory import refuse_too_large
 from pmoe.engine.training.task import Task
 from pmoe.errors import UserError
 from pmoe.models.context import Padding, ParallelContext
 from pmoe.models.networks.build import create, place
+from pmoe.models.networks.config import NETWORKS
 from pmoe.models.step import Clocked
 
 
@@ -62,7 +64,7 @@ def _copy_of(model: nn.Module, config: Config) -> nn.Module:
 
 def _initial_weights(config: Config, info: DataInfo, world: World) -> InitialWeights:
     source = world.control.each(lambda: open_source(config, info, world.rank, world.size))
-    if world.control.first_unlike_rank_0((source.notes, source.architecture, source.mean)):
+    if world.control.first_unlike_rank_0((source.notes, source.architecture, source.preprocessing)):
         raise UserError(f"ranks saw different versions of train.init={config.train.init}; give a checkpoint")
     return source
 
@@ -73,7 +75,7 @@ class Assembled(NamedTuple):
     config: Config
     """With the keys that it took from `train.init`."""
     info: DataInfo
-    """With the normalisation that the saved or pretrained weights expect."""
+    """With the preprocessing that the network, or its saved or pretrained weights, expect."""
 
 
 def assemble(
@@ -93,6 +95,11 @@ def assemble(
         network = create(config.model, config.moe, shape_of(info), config.run.seed)
     else:
         network = _copy_of(model, config)
+    # One that is in training mode keeps the parts that were left in evaluation mode.
+    freeze(network if network.training else network.train(), config.train)
+    info = expecting(
+        info, getattr(network, "preprocessing", {}) if NETWORKS.ships(config.model.kind) else {}, config.data
+    )
     expert_ranks = choose_expert_ranks(network, config, info, world, task, quiet)
     context = _placed(network, expert_ranks, config.parallel, _padding(config, world))
     if saved:
@@ -102,7 +109,4 @@ def assemble(
         info, note = warm_start(network, config, info, source)
         if world.rank == 0:
             print(note, file=sys.stderr)
-    # One that is in training mode keeps the parts that were left in evaluation mode.
-    if not network.training:
-        network.train()
     return Assembled(network.to(world.device), context, config, info)

@@ -22,6 +22,7 @@ from pmoe.engine.config.sections import Config
 from pmoe.engine.monitoring.survey import Line, survey
 from pmoe.engine.runtime.world import World
 from pmoe.engine.training.evaluate import default_split, try_metrics
+from pmoe.engine.training.fine_tuning import freeze
 from pmoe.engine.training.gradient_check import check_gradients
 from pmoe.engine.training.job import with_precision
 from pmoe.engine.training.layouts import choose_expert_ranks
@@ -34,7 +35,9 @@ def check(config: Config, world: World, amend: bool = False) -> Iterator[Line]:
     """A line for each thing that passed; the first that fails raises. All ranks call it."""
     dataset = open_dataset(config.data, config.run.seed)
     with torch.device("meta" if config.model.builds_on_meta else "cpu"):
-        network = create(config.model, config.moe, shape_of(dataset.info), config.run.seed)
+        network = freeze(
+            create(config.model, config.moe, shape_of(dataset.info), config.run.seed), config.train
+        )
     experts = choose_expert_ranks(network, with_precision(config, world), dataset.info, world, None, False)
     del network
     # The shrunken model of the gradient check would choose another.

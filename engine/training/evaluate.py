@@ -5,14 +5,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pmoe.data.augment import normalise
 from pmoe.data.info import DataInfo
-from pmoe.data.loading.dataset import Batch, Dataset
+from pmoe.data.loading.dataset import Batch, Dataset, eval_share
 from pmoe.engine.checkpoints.run_folder import check_data
 from pmoe.engine.checkpoints.stored import open_run
 from pmoe.engine.config.keys import Keys
@@ -26,6 +27,14 @@ from pmoe.errors import Stopped, UserError
 from pmoe.models.weights import keeping_modes
 
 MIN_BATCH = 16
+MAX_LOGGED_CLASSES = 100
+
+
+class Evaluated(NamedTuple):
+    figures: dict[str, Any]
+    """The task's metrics and summary, the count, and its own metric for each group that the data has."""
+    collected: dict[str, Tensor]
+    """What the task collects, for all of the split's images in their order."""
 
 
 def default_split(dataset: Dataset) -> str:
@@ -67,11 +76,14 @@ def _metrics(network: nn.Module, task: Task, batch: Batch, info: DataInfo) -> di
         raise UserError(
             f"{name}.metrics gives {', '.join(values)}; it needs its metric, {task.metric}, and no count"
         )
-    if wrong := [metric for metric, value in values.items() if getattr(value, "shape", None) != real_B.shape]:
+    averaged = {metric: value for metric, value in values.items() if metric not in task.collected}
+    if wrong := [
+        metric for metric, value in averaged.items() if getattr(value, "shape", None) != real_B.shape
+    ]:
         raise UserError(
             f"{name} must give its {wrong[0]} as a tensor of one value an image; take no mean over them"
         )
-    return {name: value.double().where(real_B, 0) for name, value in values.items()}
+    return values | {name: value.double().where(real_B, 0) for name, value in averaged.items()}
 
 
 def try_metrics(network: nn.Module, task: Task, dataset: Dataset, world: World) -> None:
@@ -83,31 +95,61 @@ def try_metrics(network: nn.Module, task: Task, dataset: Dataset, world: World) 
 def evaluate(
     network: nn.Module, task: Task, dataset: Dataset, split: str, rows: int, world: World
 ) -> Metrics:
-    """The task's metrics, the count, and its own metric for each group that the data has.
+    """The figures that a run logs. All ranks call it."""
+    by_class = len(dataset.info.classes) <= MAX_LOGGED_CLASSES
+    return {
+        name: value
+        for name, value in evaluate_fully(network, task, dataset, split, rows, world).figures.items()
+        if isinstance(value, int | float) and (by_class or "/" not in name or name.startswith("group/"))
+    }
 
-    All ranks call it.
-    """
+
+def evaluate_fully(
+    network: nn.Module, task: Task, dataset: Dataset, split: str, rows: int, world: World
+) -> Evaluated:
+    """All ranks call it."""
+    parts: dict[str, list[Tensor]] = {}
     size, groups = min(rows, max(MIN_BATCH, len(dataset.split(split)))), dataset.info.groups
     sums = torch.zeros((), dtype=torch.float64, device=world.device)
     with _evaluating(network):
         # A rank with only padding still runs the network, or its peers would wait forever.
         for batch in (batch.to(world.device) for batch in _batches(dataset, split, size, world)):
             values = _metrics(network, task, batch, dataset.info) | {"count": (batch.ids >= 0).double()}
+            for name in (name for name in task.collected if name in values):
+                parts.setdefault(name, []).append(values.pop(name))
             # A row for each group; row 0 is for images in none.
             by_group = sums.new_zeros(1 + len(groups), len(values))
             sums = sums + by_group.index_add_(0, batch.groups + 1, torch.stack([*values.values()], 1))
-    torch.distributed.all_reduce(sums)
+    if world.size > 1:
+        torch.distributed.all_reduce(sums)
     totals, *each_group = (dict(zip(values, row.tolist(), strict=True)) for row in (sums.sum(0), *sums[1:]))
     if (count := totals.pop("count")) < dataset.counts[split]:
         raise Stopped(world.control.all_reduce(signals.received(), max), "stopped during an evaluation")
     result = {name: total / count for name, total in totals.items()} | {"count": int(count)}
+    collected = _gathered(parts, dataset.counts[split], world)
+    # A subclass may give other metrics than those that its base class summarises.
+    if collected.keys() == set(task.collected):
+        result |= task.summarise(dataset.info.classes, collected)
     scores = {
         f"group/{name}": own[task.metric] / own["count"]
         for name, own in zip(groups, each_group, strict=True)
         if own["count"]
     }
     worst = min if task.higher_is_better else max
-    return result | ({"worst_group": worst(scores.values()), **scores} if scores else {})
+    return Evaluated(
+        result | ({"worst_group": worst(scores.values()), **scores} if scores else {}), collected
+    )
+
+
+def _gathered(parts: dict[str, list[Tensor]], count: int, world: World) -> dict[str, Tensor]:
+    """All ranks' values, without the padding that ends each one's."""
+    own, gathered = len(eval_share(count, world.rank, world.size)), {}
+    for name, values in parts.items():
+        mine = torch.cat(values)[:own].cpu()
+        # As arrays, since a pickled tensor carries all of its storage.
+        arrays = world.control.gather((mine.float() if mine.is_floating_point() else mine).numpy())
+        gathered[name] = torch.from_numpy(np.concatenate(arrays))
+    return gathered
 
 
 def evaluate_run(
@@ -127,4 +169,4 @@ def evaluate_run(
     info = run.saved.metadata.data
     network = run.saved.fill_weights(network_to_evaluate(run.config, info, world)).to(world.device)
     rows = rows_at_once(run.config.train, world)
-    return named | evaluate(network, make_task(run.config, info), dataset, split, rows, world)
+    return named | evaluate_fully(network, make_task(run.config, info), dataset, split, rows, world).figures

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from pmoe.data.info import DataInfo
 from pmoe.engine.checkpoints.checkpoint import shape_of
 from pmoe.engine.config.sections import Config
+from pmoe.engine.training.fine_tuning import freeze
 from pmoe.engine.training.task import Task, make_task
 from pmoe.models.layer import aux_loss
 from pmoe.models.networks.build import build
@@ -19,7 +20,8 @@ def loss_on_zeros(task: Task, network: nn.Module, info: DataInfo, images: int, d
     """A forward pass of which only the shapes matter."""
     x = torch.zeros(images, *shape_of(info)[:3], device=device)
     zeros_B = torch.zeros(images, dtype=torch.int64, device=device)
-    return task.loss(network, x, task.targets(zeros_B), zeros_B)
+    labels = zeros_B[:, None].repeat(1, len(info.classes)) if info.multi_label else zeros_B
+    return task.loss(network, x, task.targets(labels), zeros_B)
 
 
 def flops_per_image(config: Config, info: DataInfo) -> int:
@@ -39,7 +41,7 @@ def _count(config: Config, info: DataInfo, images: int, device: str) -> int:
         update={key: type(config.model).model_fields[key].default for key in config.model.free_on_resume}
     )
     with torch.device(device if model.builds_on_meta else "cpu"):
-        network = build(model, config.moe.balanced(), shape_of(info), config.run.seed)
+        network = freeze(build(model, config.moe.balanced(), shape_of(info), config.run.seed), config.train)
     task = make_task(config, info)
     with FlopCounterMode(display=False) as counter:
         loss_B = loss_on_zeros(task, network.to(device), info, images, device)

@@ -13,6 +13,7 @@ from pmoe.engine.config.layout import batch_unit, rows_together
 from pmoe.engine.config.recipe import make_config
 from pmoe.engine.config.sections import Config
 from pmoe.engine.runtime.world import World
+from pmoe.engine.training.fine_tuning import freeze
 from pmoe.engine.training.trainer import Trainer
 from pmoe.errors import UserError
 from pmoe.models.layer import aux_loss
@@ -59,6 +60,7 @@ def _shrunken(config: Config, world: World, seed: int) -> Config:
         "train.router_epochs": 0,
         "train.ema": 0,
         "train.init": None,
+        "train.redraw": 0,
         "parallel.batch_norm": "global",
     }
     return make_config(keys | step | dict(config.model.shrunken))
@@ -71,6 +73,7 @@ def _gradient_error(config: Config, dataset: Dataset, world: World) -> tuple[flo
         batch = next(batches)
     trainer = Trainer(config, dataset, world)
     plain = build(config.model, config.moe, shape_of(dataset.info), config.run.seed).to(device)
+    freeze(plain, config.train)
     seeds_B, task = noise.image_seeds(config.run.seed, 0, torch.arange(size, device=device)), trainer.task
     images, targets = trainer.augment(batch.images.to(device), task.targets(batch.labels.to(device)), seeds_B)
     start, clock, phase = torch.zeros((), device=device), share_clock(plain), task.phases(plain)[-1]

@@ -61,7 +61,7 @@ def train(
         trainer = Trainer(config, dataset, world, saved, given.model, given.task, quiet)
         split = default_split(dataset)
         with closing(trainer.engine):
-            dataset = dataset.normalised_as(trainer.info)
+            dataset = dataset.preprocessed_as(trainer.info)
             if config.task.kind not in TASKS.shipped:
                 try_metrics(trainer.network, trainer.task, dataset, world)
             expert_ranks = trainer.context.experts.size

@@ -14,6 +14,7 @@ from pmoe.engine.parallel.planning.choice import fastest, has_fused_attention, i
 from pmoe.engine.parallel.planning.cost import Update
 from pmoe.engine.parallel.planning.workload import Workload, meta_copy, trace
 from pmoe.engine.runtime.world import World
+from pmoe.engine.training.fine_tuning import freeze
 from pmoe.engine.training.flops import loss_on_zeros
 from pmoe.engine.training.optimizer import moment_names
 from pmoe.engine.training.task import Task, make_task
@@ -27,7 +28,7 @@ def update_of(config: Config) -> Update:
 
 
 def _forward(task: Task, info: DataInfo, images: int, device: str = "meta") -> Callable[[nn.Module], object]:
-    return lambda network: loss_on_zeros(task, network.train(), info, images, device)
+    return lambda network: loss_on_zeros(task, network, info, images, device)
 
 
 def workload_of(config: Config, info: DataInfo, images: int, device_type: str) -> Workload:
@@ -35,12 +36,12 @@ def workload_of(config: Config, info: DataInfo, images: int, device_type: str) -
     how = config.train.precision == "bf16", has_fused_attention(device_type)
     recipe, task = (config.model, config.moe, shape_of(info), config.run.seed), make_task(config, info)
     with torch.device("meta" if config.model.builds_on_meta else "cpu"):
-        network = create(*recipe)
+        network = freeze(create(*recipe), config.train)
     try:
         return trace(meta_copy(network), _forward(task, info, images), *how)
     except (RuntimeError, TypeError):
         # A user's own code may read values, which the meta device does not have.
-        return trace(build(*recipe), _forward(task, info, images, "cpu"), *how)
+        return trace(freeze(build(*recipe), config.train), _forward(task, info, images, "cpu"), *how)
 
 
 def _asked_expert_ranks(config: Config, world: World) -> int | None:

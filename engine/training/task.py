@@ -1,7 +1,7 @@
 """What is learnt: a task owns its targets, its loss and its metrics. B images."""
 
-from collections.abc import Callable, Iterable
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -30,6 +30,8 @@ class Task:
     metric = "loss"
     """The one of `metrics` by which the best checkpoint is chosen, and a sweep compares its runs."""
     higher_is_better = False
+    collected: ClassVar[tuple[str, ...]] = ()
+    """Those of `metrics` that are not averaged, but go to `summarise`. They may have more dimensions."""
 
     def targets(self, labels: Tensor) -> Tensor:
         """From the data's labels.
@@ -49,13 +51,21 @@ class Task:
         """`[B]` by name, in evaluation. Each is averaged over a split, and logged as `eval/NAME`."""
         return {"loss": self.loss(model, images, targets, seeds)}
 
+    def summarise(self, classes: Sequence[str], collected: dict[str, Tensor]) -> dict[str, Any]:
+        """Figures that are no mean over images, from the `collected` values of a whole split, on the CPU.
+
+        Numbers are logged. Anything else is only printed, by `pmoe eval`.
+        """
+        return {}
+
     def phases(self, model: nn.Module) -> list[Phase]:
         """One; or two, of which the first lasts for `train.router_epochs`."""
         return [Phase(model.parameters(), self.loss)]
 
 
 def make_task(config: Config, info: DataInfo) -> Task:
-    return TASKS.create(config.task_name, {"config": config.task, "info": info, "train": config.train})
+    offered = {"config": config.task, "info": info, "train": config.train}
+    return TASKS.create(config.task_name(info.multi_label), offered)
 
 
 def evaluation_seeds(ids_B: Tensor) -> Tensor:

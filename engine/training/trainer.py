@@ -25,7 +25,7 @@ from pmoe.engine.parallel.late_gradients import schedule_weight_gradients
 from pmoe.engine.runtime.world import World
 from pmoe.engine.training.adapter import Engine
 from pmoe.engine.training.assembly import assemble
-from pmoe.engine.training.classification import Classification
+from pmoe.engine.training.classification import Classification, fit_to_data
 from pmoe.engine.training.cuda_graphs import GraphedStep, uses_cuda_graphs
 from pmoe.engine.training.ema import MovingAverage
 from pmoe.engine.training.objective import Objective
@@ -60,9 +60,10 @@ class Trainer:
         )
         self.config, self.layers, self.clock = config, moe_layers(self.network), share_clock(self.network)
         self.task = task or make_task(config, self.info)
+        fit_to_data(self.task, config.train, dataset, world.device)
         self.augment = Augment(config.data, self.info, world.device)
         self.steps_done = saved.metadata.step if saved else 0
-        groups = parameter_groups(self.network, self._plan_phases(), config.optim.weight_decay)
+        groups = parameter_groups(self.network, self._plan_phases(), config.optim)
         schedule_weight_gradients(self.network)
         objective = Objective(self.network, config.train, world, self.context.padding)
         self.is_compiled = objective.is_compiled

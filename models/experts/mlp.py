@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pmoe import noise
 from pmoe.models.experts.base import Experts, Init
 from pmoe.models.ops.exporting import is_exporting
 from pmoe.models.ops.fused_mlp import DERIVATIVES, Activation, EarlyGradient, FusedMlp
@@ -113,6 +114,23 @@ class MlpExperts(Experts):
 
     def plain(self) -> Mlp:
         return Mlp(self.width, self.hidden, self.outputs, self.activation, self.dropout.rate)
+
+    @torch.no_grad()
+    def redraw(self, share: float) -> None:
+        """Drop-Upcycling (Nakamura et al. 2025), which sets copies apart.
+
+        Each expert draws a share of its hidden units anew, with the mean and std of the weights that go.
+        """
+        if not (count := round(share * self.hidden)) or self.w1.is_meta:
+            return
+        for row, expert in enumerate(self.local_experts):
+            generator = torch.Generator().manual_seed(noise.fold(self.inits["w1"][1].salt, expert, count))
+            units = torch.randperm(self.hidden, generator=generator, device="cpu")[:count]
+            first = [self.w1[row].T, *([] if self.b1 is None else [self.b1[row]])]
+            for by_unit in (*(part for each in first for part in each.split(self.hidden)), self.w2[row]):
+                old = by_unit[units]
+                new = torch.randn(old.shape, generator=generator, device="cpu").to(old)
+                by_unit[units] = old.mean() + new * old.std(correction=0)
 
     def _weights(self, like: Tensor) -> list[Any]:
         return [

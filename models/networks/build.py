@@ -1,5 +1,6 @@
 """Building the network that a recipe names, and what networks share."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -50,7 +51,7 @@ def build(
     return place(create(model, moe, shape, seed), context)
 
 
-def moe_blocks(moe: MoEConfig, depth: int, default: range) -> list[int]:
+def moe_blocks(moe: MoEConfig, depth: int, default: Iterable[int]) -> list[int]:
     """Which of a network's blocks have experts."""
     if wrong := [block for block in moe.blocks or [] if not -depth <= block < depth]:
         raise UserError(f"moe.blocks names block {wrong[0]}; this network's are 0 to {depth - 1}")

@@ -1,5 +1,6 @@
 """The `model` section of a recipe: each network's keys, and what it needs. Imports no torch."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -20,9 +21,9 @@ class ModelConfig(Section):
     """
 
     kind: str = "wrn"
-    """`wrn`, `vit`, `resnet18`, `two_layer`, or any `nn.Module` as `package.module:Class`."""
+    """`wrn`, `vit`, `resnet18`, `two_layer`, `timm:NAME`, or any `nn.Module` as `package.module:Class`."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """For your own network: its constructor's keywords or, if that takes `config`, free keys in there."""
+    """Keywords for timm or for your own network; or, if that takes `config`, free keys in there."""
 
     builds_on_meta: ClassVar[bool] = False
     """It can be built on the meta device, and its constructor leaves the experts' weights alone. A rank then
@@ -35,6 +36,12 @@ class ModelConfig(Section):
     """Its keys that, if unset, are taken from `train.init`."""
     shrunken: ClassVar[Mapping[str, Any]] = {}
     """Overrides that make it small, for `pmoe check`."""
+    upcycles: ClassVar[bool] = False
+    """With `train.init`, the `moe` keys default to those that keep a dense model's function."""
+
+    def default_init(self, given: bool) -> str | None:
+        """What `train.init` is to be, unless it is `given`."""
+        return None
 
     def idle_moe_keys(self, moe: MoEConfig) -> set[str]:
         """The keys of that section which it would ignore."""
@@ -187,6 +194,55 @@ class TwoLayerConfig(_Shipped):
     batch_independent = True
 
 
+class TimmConfig(ModelConfig):
+    pretrained: bool | None = None
+    """Start from timm's weights on the hub, unless `train.init` is set. Default: if the name has a tag."""
+    drop_path: Share = 0
+    """Stochastic depth: timm's `drop_path_rate`."""
+
+    upcycles = True
+    shrunken: ClassVar = {"model.pretrained": False}
+
+    @property
+    def name(self) -> str:
+        """With any tag."""
+        return self.kind.removeprefix("timm:")
+
+    def idle_moe_keys(self, moe: MoEConfig) -> set[str]:
+        return {"patch", "kernel"}
+
+    def architecture(self) -> dict[str, Any]:
+        return {"kind": f"timm:{self.name.partition('.')[0]}"}
+
+    def default_init(self, given: bool) -> str | None:
+        wanted = "." in self.name if self.pretrained is None else self.pretrained
+        if given or not wanted:
+            return None
+        if "." in self.name:
+            return f"hf:timm/{self.name}"
+        from pmoe.models.networks.timm_network import hub_name
+
+        return f"hf:{hub_name(self.name)}"
+
+    @model_validator(mode="after")
+    def _reads_no_file(self) -> Self:
+        """The keys of a stored model may be a stranger's."""
+        if not re.fullmatch(r"\w[\w.-]*", self.name):
+            raise ValueError(
+                f"model.kind={self.kind} must name one of timm.list_models(), such as timm:convnext_tiny; "
+                "give other weights as train.init"
+            )
+        remedies = {
+            "pretrained.*|checkpoint_path|cache_dir|.*_(path|file|url)": "use model.pretrained or train.init",
+            "num_classes|in_chans|img_size|features_only|device|dtype": "the run decides that, so remove it",
+            "drop_path_rate": "use model.drop_path",
+        }
+        for pattern, remedy in remedies.items():
+            for key in (key for key in self.options if re.fullmatch(pattern, key)):
+                raise ValueError(f"model.options.{key} is not passed on to timm; {remedy}")
+        return self
+
+
 NETWORKS = Plugins(
     "model.kind",
     "torch.nn:Module",
@@ -196,5 +252,6 @@ NETWORKS = Plugins(
         "vit": ("pmoe.models.networks.vit:ViT", ViTConfig),
         "resnet18": ("pmoe.models.networks.resnet:ResNet18", ResNetConfig),
         "two_layer": ("pmoe.models.networks.two_layer:TwoLayer", TwoLayerConfig),
+        "timm:NAME": ("pmoe.models.networks.timm_network:timm_network", TimmConfig),
     },
 )

@@ -1,7 +1,6 @@
 """A timm or Hugging Face ViT under our names, checked against the model that its own library builds."""
 
 import math
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,27 +13,13 @@ from pmoe.models.config import MoEConfig
 from pmoe.models.experts.mlp import ACTIVATIONS
 from pmoe.models.networks.build import Shape, build
 from pmoe.models.networks.config import ViTConfig
-
-PREPROCESSOR = "preprocessor_config.json"
-TOLERANCE = 1e-3
-"""Of the outputs' size. Rounding stays far below it."""
-# From transformers' names, in its files and in its version 5 modules, to timm's, which are ours.
-RENAMES = {
-    r"^vit\.": "",
-    r"^embeddings\.cls_token": "cls_token",
-    r"^embeddings\.position_embeddings": "pos_embed",
-    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
-    r"^(encoder\.layer|layers)\.": "blocks.",
-    r"\.layernorm_before": ".norm1",
-    r"\.layernorm_after": ".norm2",
-    r"\.attention\.(?:attention\.)?([qkv])(?:uery|ey|alue|_proj)": r".attn.\1",
-    r"\.attention\.(output\.dense|o_proj)": ".attn.proj",
-    r"\.intermediate\.dense": ".mlp.fc1",
-    r"\.output\.dense": ".mlp.fc2",
-    r"^(layernorm|fc_norm)": "norm",
-    r"^classifier": "head",
-}
-UNUSED_IN_CLASSIFYING = ("pooler.", "embeddings.mask_token")
+from pmoe.models.networks.transformers_models import (
+    PLAIN_VITS,
+    is_same,
+    open_transformers,
+    timm_kind,
+    under_timm_names,
+)
 
 
 class Original(NamedTuple):
@@ -55,8 +40,8 @@ class Pretrained(NamedTuple):
     """The `model` keys that the files settle."""
     size: tuple[int, int]
     """Of the images that it was trained on."""
-    mean: list[float]
-    std: list[float]
+    preprocessing: dict[str, Any]
+    """The fields of `DataInfo` that it settles."""
     notes: list[str]
 
 
@@ -91,43 +76,21 @@ def _from_timm(folder: Path, tensors: dict[str, Tensor]) -> Original:
 
 
 def _from_transformers(folder: Path, tensors: dict[str, Tensor]) -> Original:
-    import transformers
     from transformers.activations import ACT2FN
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if config.model_type not in ("vit", "vit_mae", "vit_msn", "deit"):
-        raise ValueError(f"it is a {config.model_type} model")
-    # MAE's encoder would otherwise hide most patches.
-    config.mask_ratio, has_head = 0.0, "classifier.weight" in tensors
-    mapping: Any = (
-        transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING if has_head else transformers.MODEL_MAPPING
-    )
-    model, loading = mapping[type(config)].from_pretrained(
-        None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
-    )
-    if missing := sorted(name for name in loading["missing_keys"] if "pooler." not in name):
-        raise ValueError(f"its weights lack {missing[0]}")
-
-    def run(images: Tensor) -> Tensor:
-        return model(images).logits if has_head else model(images).last_hidden_state[:, 0]
-
-    normalisation = None
-    if (folder / PREPROCESSOR).is_file():
-        # Whatever its settings, the processor is an affine map, which black and white give away.
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        pixels = [torch.full((config.num_channels, 8, 8), value, dtype=torch.uint8) for value in (0, 255)]
-        black_C, white_C = processor(pixels, return_tensors="pt").pixel_values[:, :, 0, 0].double()
-        normalisation = (-black_C / (white_C - black_C), 1 / (white_C - black_C))
+    config, tensors, run, (_, *sides), inputs = open_transformers(folder, tensors, PLAIN_VITS)
     keys = {
         "heads": config.num_attention_heads,
         "norm_eps": config.layer_norm_eps,
         "activation": _activation(ACT2FN[config.hidden_act]),
     }
-    sides = config.image_size if isinstance(config.image_size, list | tuple) else [config.image_size] * 2
+    normalisation = (inputs["mean"], inputs["std"]) if inputs else None
     patch = config.patch_size[0] if isinstance(config.patch_size, list | tuple) else config.patch_size
-    return Original(model.state_dict(), keys, run, normalisation, (sides[0] // patch, sides[1] // patch))
+    return Original(tensors, keys, run, normalisation, (sides[0] // patch, sides[1] // patch))
+
+
+def _remedy(config: dict[str, Any] | None, otherwise: str) -> str:
+    return f"set model.kind={kind}, or {otherwise}" if (kind := config and timm_kind(config)) else otherwise
 
 
 def _original(folder: Path, tensors: dict[str, Tensor], config: dict[str, Any] | None) -> Original:
@@ -139,25 +102,9 @@ def _original(folder: Path, tensors: dict[str, Tensor], config: dict[str, Any] |
     except Exception as error:  # Either library raises whatever a foreign config leads it to.
         cause = " ".join(str(error).split()[:30])
         raise UserError(
-            f"{folder} does not hold a plain timm or Hugging Face ViT ({cause}); give one that does"
+            f"{folder} does not hold a plain timm or Hugging Face ViT ({cause}); "
+            f"{_remedy(config, 'give one that does')}"
         ) from error
-
-
-def _under_our_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    ours = {}
-    for name, tensor in tensors.items():
-        for pattern, replacement in RENAMES.items():
-            name = re.sub(pattern, replacement, name)
-        if not name.startswith(UNUSED_IN_CLASSIFYING):
-            ours[name] = tensor.float()
-    # A layer with no bias is one whose bias is 0.
-    for name, weight in list(ours.items()):
-        if name.endswith(".weight"):
-            ours.setdefault(f"{name.removesuffix('weight')}bias", torch.zeros(len(weight)))
-    for name in [name for name in ours if ".attn.q." in name]:
-        parts = [ours.pop(name.replace(".q.", f".{part}.")) for part in "qkv"]
-        ours[name.replace(".q.", ".qkv.")] = torch.cat(parts)
-    return ours
 
 
 @torch.no_grad()
@@ -168,7 +115,7 @@ def convert(
     with torch.random.fork_rng(devices=[]):
         original = _original(path if path.is_dir() else path.parent, tensors, config)
     try:
-        tensors = _under_our_names(original.tensors)
+        tensors = under_timm_names(original.tensors)
         dim, theirs, patch, _ = tensors["patch_embed.proj.weight"].shape
         side = math.isqrt(patches := tensors["pos_embed"].shape[1] - ("cls_token" in tensors))
     except (KeyError, ValueError, IndexError) as error:
@@ -190,7 +137,9 @@ def convert(
     } | original.keys
     notes, size = [], (grid[0] * patch, grid[1] * patch)
     if original.run:
-        _compare(path, original.run, tensors, keys, Shape(theirs, *size, 0))
+        _compare(
+            path, original.run, tensors, keys, Shape(theirs, *size, 0), _remedy(config, "give a plain ViT")
+        )
     else:
         notes.append("no config.json is beside it, so the recipe is trusted for what the tensors do not show")
     if not original.normalisation:
@@ -201,7 +150,7 @@ def convert(
     mean_C, std_C = (value[:theirs].expand(theirs) for value in (mean_C, std_C))
     if channels == 1 < theirs:
         mean_C, std_C = _for_grey(tensors, mean_C, std_C)
-    return Pretrained(tensors, keys, size, mean_C.tolist(), std_C.tolist(), notes)
+    return Pretrained(tensors, keys, size, {"mean": mean_C.tolist(), "std": std_C.tolist()}, notes)
 
 
 def _compare(
@@ -210,6 +159,7 @@ def _compare(
     tensors: dict[str, Tensor],
     keys: dict[str, Any],
     shape: Shape,
+    remedy: str,
 ) -> None:
     """Our dense ViT must give the original's outputs, so no setting that we do not know of is dropped."""
     # With no head, the identity stands in for one.
@@ -218,7 +168,7 @@ def _compare(
         ours = build(
             ViTConfig(**keys), MoEConfig(experts=0), shape._replace(classes=len(state["head.bias"])), 0
         )
-    wanted, remedy = ours.state_dict(), "give a plain ViT"
+    wanted = ours.state_dict()
     if extra := sorted(state.keys() - wanted.keys()):
         raise UserError(f"{path} has {extra[0]}, for which this network has no place; {remedy}")
     if unlike := [name for name in wanted if name not in state or state[name].shape != wanted[name].shape]:
@@ -227,10 +177,7 @@ def _compare(
     images = torch.randn(2, *shape[:3], generator=torch.Generator().manual_seed(0))
     with torch.random.fork_rng(devices=[]):
         found, expected = ours.eval()(images), run(images)
-    if (
-        found.shape != expected.shape
-        or not (found - expected).abs().max() <= TOLERANCE * expected.abs().max()
-    ):
+    if not is_same(found, expected):
         raise UserError(
             f"{path} computes something that pmoe's ViT does not, such as another pooling or norm; {remedy}"
         )

@@ -91,6 +91,13 @@ class ViT(nn.Module):
                 x_BND = block(x_BND)
         return self.head(self._pooled(x_BND))
 
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        """Its layers for `optim.layer_decay`, in the form that timm's networks give them."""
+        return {
+            "stem": "^cls_token|pos_embed|patch_embed",
+            "blocks": [(r"^blocks\.(\d+)", None), ("^norm", (99999,))],
+        }
+
     def adapt_to_size(
         self, read: Callable[[str], Tensor | None], size: tuple[int, int]
     ) -> tuple[dict[str, Tensor], str]:

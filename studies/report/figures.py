@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
-from torch.nn import functional as F
 
 from pmoe.engine.monitoring.metrics import Metrics
 from pmoe.studies import plots
+from pmoe.studies.overlays import SHOWN_EXPERTS, most_used, overlay, shown_pixels
 from pmoe.studies.routing import ObservedRouting
 
-SHOWN_IMAGES, SHOWN_EXPERTS = 6, len(plots.COLOURS)
+SHOWN_IMAGES = 6
 MAX_POINTS = 500
 CURVES = {
     "train/loss": "training loss",
@@ -69,19 +69,10 @@ def expert_use(lines: Sequence[Metrics], layer: str, experts: int) -> Figure:
 def class_by_expert(routing: ObservedRouting, classes: Sequence[str]) -> Figure:
     shares_KE = routing.by_class(len(classes)).numpy()
     figure, (axes,) = plots.panels(1, size=(7, 1 + 0.26 * min(len(classes), plots.MAX_LABELS)))
-    names = [name if len(name) <= 32 else f"{name[:31]}…" for name in classes]
+    names = [plots.shortened(name, 32) for name in classes]
     plots.heat_map(axes, shares_KE, names, [*map(str, range(shares_KE.shape[1]))])
     axes.set(xlabel="expert", ylabel="class")
     return figure
-
-
-def _pixels(image_CYX: Tensor) -> Tensor:
-    """`[Y, X, 3]`, from 0 to 1. Patterns are no pixels, so their range is stretched to fit."""
-    if image_CYX.dtype == torch.uint8:
-        shown = image_CYX / 255
-    else:
-        shown = (image_CYX - image_CYX.min()) / (image_CYX.max() - image_CYX.min())
-    return (shown if len(shown) == 3 else shown[:1].expand(3, -1, -1)).permute(1, 2, 0)
 
 
 def _in_turn(labels_B: Tensor) -> list[int]:
@@ -93,22 +84,17 @@ def _in_turn(labels_B: Tensor) -> list[int]:
 def patches_taken(routing: ObservedRouting, classes: Sequence[str]) -> Figure:
     """A row for each image, and a column for each of the most used experts."""
     images, labels_B, key_B4, _ = routing.sample
-    experts = sorted(routing.gate_BNE.sum((0, 1)).argsort(descending=True)[:SHOWN_EXPERTS].tolist())
-    rows, across = _in_turn(labels_B), 1 + len(experts)
+    experts, has_attributes = most_used(routing.gate_BNE), labels_B.ndim == 2
+    rows = _in_turn(torch.zeros(len(images), dtype=torch.int64) if has_attributes else labels_B)
+    across = 1 + len(experts)
     figure, panels = plots.panels(len(rows) * across, across, (1.15, 1.15))
     for place, row in enumerate(rows):
-        pixels_YX3, gate_NE = _pixels(images[row]), routing.gate_BNE[row]
-        gate_EYX = F.interpolate(
-            gate_NE.T.view(1, -1, *routing.grid), images.shape[2:], mode="nearest-exact"
-        )[0]
+        pixels_YX3, gate_NE = shown_pixels(images[row]), routing.gate_BNE[row]
         own = panels[place * across : (place + 1) * across]
         own[0].imshow(pixels_YX3.numpy(), interpolation="none")
-        own[0].set_ylabel(classes[int(labels_B[row])][:16], size=8)
+        own[0].set_ylabel("" if has_attributes else classes[int(labels_B[row])][:16], size=8)
         for axes, expert in zip(own[1:], experts, strict=True):
-            gate_YX1 = gate_EYX[expert, ..., None]
-            light_YX1 = (gate_YX1 > 0) * (0.3 + 0.7 * gate_YX1 / gate_NE.max())
-            tinted_YX3 = torch.lerp(pixels_YX3, torch.tensor([1, 0.45, 0]), 0.45)
-            axes.imshow(torch.lerp(0.25 * pixels_YX3, tinted_YX3, light_YX1).numpy(), interpolation="none")
+            axes.imshow(overlay(pixels_YX3, gate_NE, routing.grid, expert).numpy(), interpolation="none")
             axes.set_title("" if place else f"expert {expert}", size=9)
         for axes in own:
             axes.set(xticks=[], yticks=[], frame_on=False)

@@ -15,13 +15,15 @@ from torch.utils.tensorboard import SummaryWriter
 from pmoe import folders
 from pmoe.engine.config.resume import recipe_text
 from pmoe.engine.monitoring import metrics
-from pmoe.engine.training.evaluate import default_split
+from pmoe.engine.runtime.world import World
+from pmoe.engine.training.classification import Classification
+from pmoe.engine.training.evaluate import default_split, evaluate_fully
 from pmoe.models.layer import moe_layers
 from pmoe.studies import plots
-from pmoe.studies.report import figures
+from pmoe.studies.report import figures, mistakes
 from pmoe.studies.routing import ObservedRouting, hit_rates, observe
 from pmoe.studies.tables import Row, cell, columns
-from pmoe.studies.trained import Trained
+from pmoe.studies.trained import BATCH, Trained
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
@@ -80,6 +82,28 @@ def _hit_table(train: ObservedRouting, test: ObservedRouting, classes: Sequence[
     ]
 
 
+def _test_parts(run: Trained) -> Iterator[Part]:
+    """On the whole split, as a rare class would have next to no image in a sample."""
+    world, classes = World.alone(run.device), run.dataset.info.classes
+    result = evaluate_fully(run.network, run.task, run.dataset, "test", BATCH, world)
+    yield Part(
+        "Test split", "Overall", "Balanced accuracy counts every class alike.", mistakes.overall(result)
+    )
+    if "balanced_accuracy" not in result.figures:
+        return
+    note = "The lowest recall, or share that was found, is first. Precision is the share of right finds."
+    yield Part("Test split", "By class", note, mistakes.by_class(result, classes))
+    if not run.dataset.info.multi_label:
+        note = "Each row has the shares of one class's images."
+        if len(classes) > mistakes.SHOWN_CLASSES:
+            note += " These classes take part in the most mistakes; <code>pmoe eval</code> prints all."
+        yield Part("Test split", "Confusion matrix", note, mistakes.confusion(result, classes))
+    if worst := mistakes.worst(result, classes):
+        shown = run.read("test", np.array([mistake.image for mistake in worst])).images
+        note = "The wrong answers that the model was surest of: the label, and below it the prediction."
+        yield Part("Test split", "Worst mistakes", note, mistakes.pictures(worst, shown))
+
+
 def _parts(run: Trained, lines: Sequence[metrics.Metrics], images: int) -> Iterator[Part]:
     if lines:
         yield Part(
@@ -88,6 +112,8 @@ def _parts(run: Trained, lines: Sequence[metrics.Metrics], images: int) -> Itera
             "All that the run has logged.",
             figures.curves(lines, default_split(run.dataset), run.task.metric),
         )
+    if isinstance(run.task, Classification):
+        yield from _test_parts(run)
     classes = run.dataset.info.classes
     trained = observe(run, run.sample("train", images)) if run.dataset.info.key_side else {}
     for layer, routing in observe(run, run.sample("test", images)).items():

@@ -52,9 +52,13 @@ def measure(point: Point, options: StudyConfig, threads: int) -> Result:
         metric: test[metric],
         "seconds": evaluations[-1].seconds,
         "flops": evaluations[-1].flops,
-        **{name: value for name, value in test.items() if name != "count" and "group" not in name},
+        **{
+            name: value
+            for name, value in test.items()
+            if name != "count" and "group" not in name and "/" not in name
+        },
         **{f"{split}_{metric}": score[metric] for split, score in scores.items()},
-        **{name: value for name, value in test.items() if "group" in name},
+        **{name: value for name, value in test.items() if "group" in name or "/" in name},
     }
     if options.best:
         row["best_epoch"] = run.step / schedule.epoch_steps

@@ -10,7 +10,9 @@ from pmoe.engine.config.recipe import load_recipe
 from pmoe.engine.training.evaluate import evaluate_run
 from pmoe.engine.training.job import train
 from pmoe.engine.training.trainer import Trainer
+from tests.engine import test_fine_tuning
 from tests.engine.test_compile import GRAPHS, compiled_training
+from tests.engine.test_fine_tuning import shards  # noqa: F401  A fixture.
 from tests.engine.test_parity import (
     MAIN,
     NETWORKS,
@@ -156,3 +158,16 @@ def check_loop(folder, ranks, zero, device):
 def test_the_default_loop_saves_resumes_and_evaluates_as_the_cpu_does(tmp_path, ranks, zero):
     need(ranks)
     check_loop(tmp_path, ranks, zero, "cuda")
+
+
+def fine_tuned(world, folder):
+    lines = {case: test_fine_tuning.line_of(case, folder, 1, 0) for case in test_fine_tuning.CASES}
+    return {case: trajectory(world, config_of(line, "train.compile=true")) for case, line in lines.items()}
+
+
+def test_multi_label_frozen_and_timm_runs_compiled_take_the_cpus_step(shards):  # noqa: F811
+    for case, path in run_ranks(1, fine_tuned, shards, device="cuda")[0].items():
+        config = config_of(test_fine_tuning.line_of(case, shards, 1, 0))
+        for step, ((_, before), (_, after)) in enumerate(itertools.pairwise(path)):
+            expected = test_fine_tuning.plain_step(case, config, before, step)[1]
+            torch.testing.assert_close(after, expected, rtol=1e-3, atol=1e-3)

@@ -1,0 +1,113 @@
+"""`pmoe predict` on a folder of photos, beside the script that one would write. Both are whole commands."""
+
+import csv
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from benchmarks.timing import Row, interleaved
+
+COUNT = 3000
+MODELS = {
+    "decoding binds": (64, "tiny-vit data.pad_to=null model.patch=16"),
+    "the model binds": (
+        128,
+        "tiny-vit data.pad_to=null model.kind=timm:vit_tiny_patch16_224 data.crop_pct=1",
+    ),
+}
+"""The stored side, and a recipe."""
+PEER = """
+import csv, os, sys, torch, pmoe
+from torchvision import datasets, transforms as T
+
+model = pmoe.load(sys.argv[1]).to(device := "cuda" if torch.cuda.is_available() else "cpu")
+info = model.data_info
+steps = T.Resize(info.height, T.InterpolationMode.BICUBIC), T.CenterCrop(info.height), T.ToTensor()
+photos = datasets.ImageFolder(sys.argv[2], T.Compose([*steps, T.Normalize(info.mean, info.std)]))
+workers = len(os.sched_getaffinity(0))
+loader = torch.utils.data.DataLoader(photos, 32, num_workers=workers, multiprocessing_context="fork")
+with torch.inference_mode():
+    shares, labels = torch.cat([model(x.to(device)).softmax(1) for x, _ in loader]).max(1)
+with open(sys.argv[3], "w", newline="") as file:
+    rows = zip(photos.samples, labels.tolist(), shares.tolist())
+    csv.writer(file).writerows((path, info.classes[label], share) for (path, _), label, share in rows)
+"""
+
+
+def _synthetic(folder: Path) -> list[Path]:
+    """Of ImageNet's usual size, with detail at every scale, so that they take about as many bytes too."""
+    generator, paths = torch.Generator().manual_seed(0), [folder / f"{number}.jpg" for number in range(100)]
+    for path in paths:
+        layers = (torch.randn(1, 3, side, side, generator=generator) / side**0.3 for side in (4, 16, 64, 256))
+        pixels = torch.cat(
+            [torch.nn.functional.interpolate(each, (375, 500), mode="bilinear") for each in layers]
+        )
+        photo = (128 + 70 * pixels.sum(0)).clamp(0, 255).byte().permute(1, 2, 0)
+        Image.fromarray(photo.numpy()).save(path, quality=92)
+    return paths
+
+
+def _fill(folder: Path, photos: list[Path], count: int) -> Path:
+    """As two classes, since ImageFolder needs some."""
+    for number in range(count):
+        link = folder / str(number % 2) / f"{number}.jpg"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(photos[number % len(photos)].resolve())
+    return folder
+
+
+def _python(*words: object) -> None:
+    # Without this process's settings, as a user would start it.
+    env = {name: value for name, value in os.environ.items() if name not in ("DS_ACCELERATOR", "LOCAL_RANK")}
+    subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True, env=env)
+
+
+def run(device: torch.device, photos: Path | None = None) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Path(scratch)
+        files = sorted(photos.glob("*.[jJ][pP]*[gG]")) if photos else _synthetic(work)
+        few = _fill(work / "few", files, 100)
+        for case, (side, recipe) in MODELS.items():
+            own = work / str(side)
+            folder, export = _fill(own / "photos", files, COUNT), own / "export"
+            _python(
+                "-m",
+                "pmoe",
+                "data",
+                "prepare",
+                "folder",
+                "--source",
+                few,
+                "--size",
+                side,
+                "--out",
+                own / "shards",
+            )
+            _python(
+                "-m",
+                "pmoe",
+                "train",
+                *recipe.split(),
+                f"data.shards={own}/shards",
+                "train.steps=1",
+                f"run.dir={own}/run",
+            )
+            _python("-m", "pmoe", "export", own / "run", "--out", export)
+            commands = {
+                "ours": partial(_python, "-m", "pmoe", "predict", export, folder, "--csv", own / "ours.csv"),
+                "peer": partial(_python, "-c", PEER, export, folder, own / "peer.csv"),
+            }
+            times = interleaved(commands, torch.device("cpu"), rounds=3)
+            ours, theirs = (
+                {row[0]: row[1] for row in csv.reader((own / f"{name}.csv").read_text().splitlines())}
+                for name in commands
+            )
+            agreeing = sum(ours[path] == name for path, name in theirs.items()) / COUNT
+            yield {"case": f"{case}", **times, "same_class": agreeing}

@@ -1,0 +1,69 @@
+"""Which parameters are trained, and how fast: `train.freeze`, `optim.lr_scales` and `optim.layer_decay`."""
+
+import re
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from pmoe.engine.config.sections import OptimConfig, TrainConfig
+from pmoe.errors import UserError
+from pmoe.models.layer import moe_layers
+
+
+def _matching(network: nn.Module, key: str, pattern: str) -> set[nn.Parameter]:
+    """Those whose own name matches, or that of a module which holds them."""
+    named = list(network.named_parameters(remove_duplicate=False))
+    found = {p for name, p in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+    # The dense baseline of any recipe is allowed.
+    if not found and (moe_layers(network) or not re.search("router|expert|shared", pattern)):
+        inside = f"*.{pattern}"
+        if any(fnmatchcase(name, inside) or fnmatchcase(name, f"{inside}.*") for name, _ in named):
+            raise UserError(f"{key}: {pattern!r} matches no whole name; did you mean {inside!r}?")
+        parts = dict.fromkeys(re.sub(r"^([^.]+(\.\d+)?).*", r"\1", name) for name, _ in named)
+        raise UserError(f"{key}: {pattern!r} matches no parameter; this network has {', '.join(parts)}")
+    return found
+
+
+def freeze[NetworkT: nn.Module](network: NetworkT, train: TrainConfig) -> NetworkT:
+    """A frozen BatchNorm is left in evaluation mode, so that its statistics stay too."""
+    frozen, spared = (
+        set[nn.Parameter]().union(*(_matching(network, f"train.{key}", pattern) for pattern in patterns))
+        for key, patterns in (("freeze", train.freeze), ("unfreeze", train.unfreeze))
+    )
+    frozen -= spared
+    if frozen and not any(p.requires_grad and p not in frozen for p in network.parameters()):
+        raise UserError("train.freeze leaves nothing to train; name some part in train.unfreeze")
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    for module in network.modules():
+        own = set(module.parameters(recurse=False))
+        if hasattr(module, "running_var") and own and own <= frozen:
+            module.training = False
+    return network
+
+
+def learning_rate_scales(network: nn.Module, optim: OptimConfig) -> dict[nn.Parameter, float]:
+    """The factors of all patterns that match are multiplied, with that of the layer."""
+    scales = dict.fromkeys(network.parameters(), 1.0)
+    if optim.layer_decay < 1:
+        depths = _depths(network)
+        top = max(depths.values())
+        scales = {
+            p: optim.layer_decay ** (top - depths.get(name, top)) for name, p in network.named_parameters()
+        }
+    for pattern, factor in sorted(optim.lr_scales.items()):
+        for parameter in _matching(network, "optim.lr_scales", pattern):
+            scales[parameter] *= factor
+    return scales
+
+
+def _depths(network: nn.Module) -> dict[str, int]:
+    """Each parameter's layer, as timm counts them."""
+    if not callable(matcher := getattr(network, "group_matcher", None)):
+        raise UserError(
+            "optim.layer_decay needs a network with timm's group_matcher(), as `vit` and `timm:NAME` have; "
+            "use optim.lr_scales"
+        )
+    from timm.models import group_parameters
+
+    return group_parameters(network, matcher(coarse=False), reverse=True)

@@ -1,0 +1,1 @@
+"""`pmoe predict`."""
