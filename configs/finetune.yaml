@@ -6,4 +6,4 @@ model: {kind: "timm:vit_small_patch16_224.augreg_in21k_ft_in1k"}
 moe: {experts: 4, last: 2}
 train: {batch_size: 32, epochs: 5}
 optim:
-  {name: adamw, lr: 2.0e-4, layer_decay: 0.85, lr_scales: {"head*": 5}, weight_decay: 0.05, clip: 1, warmup_steps: 20, schedule: cosine}
+  {name: adamw, lr: 2.0e-4, layer_decay: 0.85, lr_scales: {head: 5}, weight_decay: 0.05, clip: 1, warmup_steps: 20, schedule: cosine}

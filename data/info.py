@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pmoe.data.config import DERIVED_TASKS, DataConfig, Interpolation
+from pmoe.plugins import is_object
 from pmoe.section import Section
 
 MAX_ATTRIBUTES = 4096
@@ -43,6 +44,11 @@ class DataInfo(Section):
 def expecting(info: DataInfo, preprocessing: Mapping[str, Any], config: DataConfig) -> DataInfo:
     """With a network's preprocessing, where the recipe leaves that open."""
     fields = {**preprocessing, **config.model_dump(include={"crop_pct", "interpolation"}, exclude_none=True)}
+    if is_object(config.shards):
+        # A dataset's own transform has cropped its images, and normalised any that are floats.
+        fields["crop_pct"] = config.crop_pct or 1
+        if not any(info.mean) and set(info.std) == {1}:
+            fields |= {"mean": info.mean, "std": info.std}
     if config.pad_to or config.task in DERIVED_TASKS:
         fields["crop_pct"] = 1
     return info.model_copy(update=fields)

@@ -88,6 +88,8 @@ def _predict(args: argparse.Namespace) -> None:
     from pmoe.processes import process_pool
     from pmoe.studies.prediction.outputs import csv_output, json_output
 
+    if args.csv and args.jsonl and args.csv.resolve() == args.jsonl.resolve():
+        raise UserError("--csv and --jsonl name the same file; give each its own")
     paths = _files(args.images)
     with ExitStack() as stack:
         outputs = [stack.enter_context(csv_output(args.csv))] if args.csv else []

@@ -99,7 +99,7 @@ def draw_routing(images: Tensor, layers: Mapping[str, RoutedPatches], row: int) 
     pixels_YX3 = shown_pixels(
         F.interpolate(images[row, None], (TILE, TILE), mode="bilinear", antialias=True)[0]
     )
-    lines = [[("", pixels_YX3)]] if not layers else []
+    lines = []
     for name, routed in layers.items():
         gate_NE = routed.gate_BNE[row]
         experts = [

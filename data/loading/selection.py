@@ -73,6 +73,8 @@ def select(
 ) -> tuple[DataInfo, dict[str, Split]]:
     spurious = config.task == "spurious"
     wanted = ["Smiling", "Black_Hair", "Blond_Hair"] if spurious else re.split(r"\s*[+,]\s*", config.task)
+    if config.task in attributes and not spurious:
+        wanted = [config.task]
     # Shards from a table of 0/1 columns have attributes alone.
     multi_label = config.task == "attributes" or (config.task == "classes" and not info.classes)
     if multi_label:

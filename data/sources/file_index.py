@@ -47,6 +47,13 @@ class FileIndex:
             key = _key(_parts(str(file.name)))
             for start in range(len(key)):
                 self.by_tail[key[start:]].append(file)
+        self.folders = {name for key in self.by_tail for name in key[:-1]}
+        self.splits_sharing_names = {
+            split
+            for key, own in self.by_tail.items()
+            if len(key) == 1 < len(own) and len(splits := set(map(split_of, own))) > 1
+            for split in splits
+        }
 
     def find(self, cell: str, split: str | None = None) -> Match | None:
         """The files that share the most folders with it, and then the most of its spelling.
@@ -59,14 +66,18 @@ class FileIndex:
         tail = next((key[start:] for start in range(len(key)) if key[start:] in self.by_tail), None)
         if tail is None:
             return None
-        named = next(filter(None, map(split_named, reversed(parts[: -len(tail)][-1:]))), None)
+        folder = key[-len(tail) - 1] if len(tail) < len(key) else ""
+        # With `cat/1.jpg` missing, `dog/1.jpg` is another image. So is `test/1.jpg` for the training rows.
+        if folder in self.folders and len(tail) == 1:
+            return None
+        shares_names = len(key) == 1 and split in self.splits_sharing_names
+        named = split if shares_names else split_named(folder)
 
         def closeness(file: File) -> tuple[int, ...]:
             own = _parts(file.name.name)[-1]
             spelling = own == name, own.casefold() == name.casefold(), _stem(own) == _stem(name)
             return len(tail), split is not None and split_of(file) == split, *spelling
 
-        # `test/1.jpg` is not `train/1.jpg`.
         files = [file for file in self.by_tail[tail] if not named or split_of(file) in (named, None)]
         if not files:
             return None

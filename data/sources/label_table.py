@@ -7,9 +7,13 @@ from typing import NamedTuple
 
 from pmoe import text
 from pmoe.data.sources.file_index import FileIndex
-from pmoe.data.sources.tables import FILE_HEADER, is_image, is_mark, readings
+from pmoe.data.sources.source import split_named
+from pmoe.data.sources.tables import FILE_HEADER, is_image, number_in, readings
 from pmoe.errors import UserError
 
+LABEL_HEADER = re.compile(
+    r"(?i)(true|finding)?.?(label|class|categor(y|ie)|target|tag|specie|breed|diagnosi|dx)e?s?.?(id|idx|index|name)?"
+)
 ROW_NUMBER_HEADER = re.compile(r"(?i)|unnamed.*|index|idx|#|no\.?|nr\.?|row.*|\.\.\.1")
 
 
@@ -21,6 +25,9 @@ class LabelTable(NamedTuple):
     """All as long as the header."""
     file_columns: list[int]
     """The one to use, and then any that name the same files."""
+
+    def column(self, at: int) -> list[str]:
+        return [cells[at] for _, cells in self.rows]
 
     def name_of(self, column: int) -> str:
         return self.header[column] or str(column + 1)
@@ -80,6 +87,7 @@ def _file_column(table: LabelTable, candidates: list[int], index: FileIndex) -> 
     for is_likelier in (
         lambda at: any(is_image(cells[at]) for _, cells in table.rows),
         lambda at: any(re.search(r"[/\\]", cells[at]) for _, cells in table.rows),
+        lambda at: not LABEL_HEADER.fullmatch(table.header[at]),
         lambda at: not ROW_NUMBER_HEADER.fullmatch(table.header[at]),
         lambda at: FILE_HEADER.search(table.header[at]),
     ):
@@ -90,27 +98,36 @@ def _file_column(table: LabelTable, candidates: list[int], index: FileIndex) -> 
     return candidates[0]
 
 
+def _words_are_one_label(rows: list[list[str]]) -> bool:
+    """Of rows that were cut at spaces. Columns would have a cell in every row, and numbers or splits."""
+    if len(set(map(len, rows))) > 1:
+        return True
+    if (
+        all(split_named(cells[-1]) for cells in rows)
+        or len({tuple(cells[1:]) for cells in rows}) == len(rows) > 20
+    ):
+        return False
+    # One number may follow a word, as in `Boeing 707`.
+    words = {word for cells in rows for word in (cells[1:2] if len(cells) == 3 else cells[1:])}
+    return all(number_in(word) is None for word in words)
+
+
 def _with_header(
     path: Path, rows: list[text.Row], column: int, index: FileIndex, by_spaces: bool
 ) -> LabelTable:
     def name_in(cells: list[str]) -> str:
         return cells[column] if column < len(cells) else ""
 
-    first = next(at for at, (_, cells) in enumerate(rows) if index.knows(name_in(cells)))
-    if (
-        by_spaces
-        and column == 0
-        and not any(
-            text.whole_number(cell) is not None or is_mark(cell)
-            for _, cells in rows[first:]
-            for cell in cells[1:]
-        )
-    ):
-        # The words after a name are one label.
-        rows = [(line, [cells[0], " ".join(cells[1:])]) for line, cells in rows]
+    # pandas' header of 0, 1, 2 names no image, unless the other rows have bare numbers too.
+    is_numbered = rows[0][1] == list(map(str, range(len(rows[0][1]))))
+    start = int(is_numbered and any(is_image(name_in(cells)) for _, cells in rows))
+    first = next(at for at in range(start, len(rows)) if index.knows(name_in(rows[at][1])))
+    if by_spaces and column == 0 and _words_are_one_label([c for _, c in rows[first:] if index.knows(c[0])]):
+        rows = [(line, text.trimmed([cells[0], " ".join(cells[1:])])) for line, cells in rows]
     known = [cells for _, cells in rows[first:] if index.knows(name_in(cells))]
     values, width = set(itertools.chain(*known)), max(map(len, known))
     usual = {_form(name_in(cells)) for cells in known[:1000]}
+    bare_words = any(not is_image(form) and "0" not in form for form in usual)
 
     def is_an_images(cells: list[str]) -> bool:
         """Whether a row above the first that has a file is only one that has none."""
@@ -120,15 +137,18 @@ def _with_header(
         return (
             is_image(name)
             or (_form(name) in usual and any(map(str.isdigit, name)))
-            or (set(rest) <= values and not FILE_HEADER.search(name))
+            or (bare_words and set(rest) <= values and not FILE_HEADER.search(name))
         )
 
-    while first and is_an_images(rows[first - 1][1]) and len(rows[first - 1][1]) <= width + 1:
+    while first > start and is_an_images(rows[first - 1][1]) and len(rows[first - 1][1]) <= width + 1:
         first -= 1
     above = [cells for _, cells in rows[:first]]
     headers = [cells for cells in above if len(cells) > 1]
-    header = next(
-        (cells for cells in reversed(headers) if len(cells) >= width - 1), headers[-1] if headers else []
+    # Of several lines, such as a title, the names and their units: the last that looks most like the names.
+    header = max(
+        reversed(headers),
+        key=lambda cells: (len(cells) >= width - 1, len(set(cells)) >= width - 1),
+        default=[],
     )
     # R, and CelebA's own list, have no name for the first column.
     if len(header) == width - 1 and all(len(cells) == width for cells in known):

@@ -10,8 +10,9 @@ from pmoe.data.info import MAX_ATTRIBUTES
 from pmoe.data.sources import folder
 from pmoe.data.sources.file_index import FileIndex, split_of
 from pmoe.data.sources.files import File
-from pmoe.data.sources.label_columns import label_columns, read_labels, spellings, split_column
+from pmoe.data.sources.label_columns import label_columns, split_column
 from pmoe.data.sources.label_table import LabelTable, read_table
+from pmoe.data.sources.label_values import read_labels, spellings
 from pmoe.data.sources.source import Sample, Source, split_named
 from pmoe.errors import UserError
 
@@ -182,6 +183,11 @@ def read(path: Path, scratch: Path, options: TableOptions, exclude: Sequence[str
 def _samples(entries: list[Entry], classes: list[str], attributes: list[str]) -> dict[str, list[Sample]]:
     """By split: the tables' or else, if there are some for training and others, the folders'."""
     named = [entry.split for entry in entries]
+    if any(named) and None in named:
+        raise UserError(
+            f"{entries[named.index(None)].where}: other tables have a split, and this one none; "
+            "put train, val or test in its file's name"
+        )
     if not any(named):
         named = [split_of(entry.file) for entry in entries]
         if None in named or "train" not in named:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ def numbered(split: str, images: Iterable[File | np.ndarray], labels: Iterable[i
     return [Sample(f"{split}_{number:07d}", image, int(label)) for number, (image, label) in pairs]
 
 
+@lru_cache(4096)
 def split_named(name: str) -> str | None:
     """The split that a name such as `val`, `seg_train`, `TestSet` or `train2017` stands for."""
     words = " ".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()

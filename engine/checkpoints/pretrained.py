@@ -46,6 +46,15 @@ def download(name: str) -> Path:
     return folder
 
 
+def on_hub(name: str, model: ModelConfig) -> str:
+    """timm keeps the weights of a few names in other repositories, and of some in none."""
+    if isinstance(model, TimmConfig) and name == f"timm/{model.name}":
+        from pmoe.models.networks.timm_network import hub_name
+
+        return hub_name(model.name)
+    return name
+
+
 def _weight_files(path: Path) -> list[Path]:
     folder = path if path.is_dir() else path.parent
     if (folder / SHARD_INDEX).is_file():

@@ -73,7 +73,11 @@ def _ours(entries: dict[str, Entry], model: Mapping[str, Any], info: DataInfo, s
 
 def open_source(config: Config, info: DataInfo, rank: int = 0, ranks: int = 1) -> InitialWeights:
     name = str(config.train.init)
-    path = pretrained.download(name.removeprefix(HUB)) if name.startswith(HUB) else Path(name).expanduser()
+    path = (
+        pretrained.download(pretrained.on_hub(name.removeprefix(HUB), config.model))
+        if name.startswith(HUB)
+        else Path(name).expanduser()
+    )
     if not path.exists():
         raise UserError(f"train.init={name} does not exist; give a path, or {HUB}OWNER/MODEL for a hub model")
     if export.is_export(folder := path.parent if path.name == export.WEIGHTS else path):
@@ -204,9 +208,11 @@ def warm_start(
         elif shard.name.startswith(optional) and (entry is None or ".router." in shard.name):
             new.add("routers" if ".router." in shard.name else "shared experts")
         else:
+            size = "" if source.size == (info.height, info.width) else f" and data.resize={source.size[0]}"
             raise UserError(
                 f"the model needs {shard.name} as {list(shard.shape)}, but train.init={name} has "
-                f"{list(entry.shape) if entry else 'nothing'}; match its model and moe keys, or give another"
+                f"{list(entry.shape) if entry else 'nothing'}; match its model and moe keys{size}, "
+                "or give another"
             )
     if left := sorted(key for key in source.entries if ".router." not in key):
         raise UserError(

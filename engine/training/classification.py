@@ -14,6 +14,7 @@ from pmoe.engine.training.task import Phase, Task
 from pmoe.errors import UserError
 from pmoe.models.layer import moe_layers
 from pmoe.models.precision import full_precision
+from pmoe.plugins import is_object
 
 if TYPE_CHECKING:
     from pmoe.data.loading.dataset import Dataset
@@ -104,6 +105,14 @@ def fit_to_data(task: Task, train: TrainConfig, dataset: "Dataset", device: torc
             f"the task {type(task).__name__} does not fit data.task={dataset.config.task}; "
             "use pmoe.MultiLabel with data.task=attributes, and pmoe.Classification with any other"
         )
+    if (
+        type(task) is Classification
+        and is_object(dataset.config.shards)
+        and dataset.padding("train", 1).labels.ndim > 1
+    ):
+        raise UserError("the dataset's targets are vectors; set data.task=attributes, or write a pmoe.Task")
+    if type(task) is MultiLabel and train.router_epochs:
+        raise UserError("train.router_epochs needs one class an image; set it to 0")
     if not weights:
         return
     if not isinstance(task, Classification):

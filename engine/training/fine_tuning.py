@@ -14,6 +14,10 @@ def _matching(network: nn.Module, key: str, pattern: str) -> set[nn.Parameter]:
     """Those whose own name matches, or that of a module which holds them."""
     named = list(network.named_parameters(remove_duplicate=False))
     found = {p for name, p in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+    if pattern == "head" and callable(get_classifier := getattr(network, "get_classifier", None)):
+        # timm's networks also call it `fc` and `classifier`, and a distilled one has two.
+        heads = get_classifier()
+        found |= set(nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).parameters())
     # The dense baseline of any recipe is allowed.
     if not found and (moe_layers(network) or not re.search("router|expert|shared", pattern)):
         inside = f"*.{pattern}"

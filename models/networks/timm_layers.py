@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from timm.layers import BatchNormAct2d, DropPath
+from timm.layers import BatchNormAct2d, DropPath, Linear
 from torch import Tensor, nn
 
 from pmoe.errors import UserError
@@ -80,14 +80,13 @@ def check_layers(model: Any, kind: str, images: Tensor) -> None:
     if not _draws_at_random(model, images):
         return
     # ResNets and EfficientNets call the dropout before their classifier as a function.
-    if getattr(model, "drop_rate", 0) and type(classifier := model.get_classifier()) is nn.Linear:
+    if getattr(model, "drop_rate", 0) and type(classifier := model.get_classifier()) in (nn.Linear, Linear):
         classifier.__class__, classifier.dropout = _DroppingClassifier, Dropout(model.drop_rate)
         model.drop_rate = 0.0
     if _draws_at_random(model, images):
         raise UserError(
             f"model.kind={kind} draws random numbers in training that would differ from one layout to "
-            "another; remove any model.options such as drop_block_rate or patch_drop_rate, and use "
-            "model.drop_path or model.options.drop_rate"
+            "another; remove the model.options that ask for them, such as drop_block_rate or patch_drop_rate"
         )
 
 

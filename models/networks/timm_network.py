@@ -19,7 +19,7 @@ from pmoe.models.networks.timm_layers import check_layers, replace_layers
 from pmoe.models.upcycling import layer_like
 from pmoe.models.weights import keeping_modes
 
-MLP_NAME = re.compile(r"(?!.*(attn|head)).*\.(mlp|mlp_channels|ffn)")
+MLP_NAME = re.compile(r"(?!.*(attn_pool|\.attn\.|head)).*\.(mlp|mlp_channels|ffn)")
 
 
 def _described(name: str) -> Any:
@@ -60,11 +60,14 @@ def timm_network(config: TimmConfig, moe: MoEConfig, shape: Shape) -> nn.Module:
         model = dense_model(config, shape)
         patches = _mlps(model, images)
     except (AssertionError, RuntimeError, TypeError, ValueError, KeyError, ZeroDivisionError) as error:
-        remedy = "check model.options, or set" if config.options else "set"
+        remedy = f"set data.resize={_described(config.name).input_size[1]}"
+        if "drop_path_rate" in str(error):
+            remedy = "it has no stochastic depth, so set model.drop_path=0"
+        elif config.options:
+            remedy = f"check model.options, or {remedy}"
         raise UserError(
             f"timm cannot run {config.name} on images of {shape.height}x{shape.width} "
-            f"({' '.join(str(error).split()[:30])}); "
-            f"{remedy} data.resize={_described(config.name).input_size[1]}"
+            f"({' '.join(str(error).split()[:30])}); {remedy}"
         ) from error
     layers = _expert_layers(model, config.kind, moe, patches) if moe.experts else {}
     # The experts have no weights yet, so the other layers are tried around the dense MLPs.

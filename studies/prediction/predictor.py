@@ -65,7 +65,10 @@ class Predictor:
         found = self._attributes(logits_BK) if self.info.multi_label else self._classes(logits_BK)
         predictions = [{"image": path, **own} for path, own in zip(paths, found, strict=True)]
         if draw:
-            layers = routed(images)
+            if not (layers := routed(images)):
+                raise UserError(
+                    "this model routes windows of an image apart, which cannot be drawn; drop --draw"
+                )
             for row, prediction in enumerate(predictions):
                 # Numbered, as files in several folders may have one name.
                 self.drawn += 1

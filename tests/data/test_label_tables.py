@@ -73,8 +73,9 @@ ONE_CLASS = {
     "typed by hand": CLEAN.replace("sea lion", "sea  lion").replace("=dog", "'=dog") + "001.jpg,Cat",
     "a number and a name": "f,class_id,class_name\n001.jpg,0,cat\n002.jpg,1,sea lion\n"
     "003.jpg,0,cat\n010.png,2,=dog",
-    "remarks": "file,pet,notes,PatientID\n001.jpg,cat,,7\n002.jpg,sea lion,blurry,7\n"
+    "remarks": "file,label,notes,PatientID\n001.jpg,cat,,7\n002.jpg,sea lion,blurry,7\n"
     "003.jpg,cat,,8\n010.png,=dog,,9",
+    "pandas' header": f"0,1\n{BODY}",
     "one-hot": "id,cat,sea lion,=dog\n001,1,0,0\n002,0,1,0\n003,1,0,0\n010,0,0,1",
     "xlsx": workbook(
         [["Read me"]],
@@ -83,6 +84,9 @@ ONE_CLASS = {
 }
 ATTRIBUTES = {
     "clean": COLUMNS,
+    "a row of units": COLUMNS.replace("wet\n", "wet\n-,0/1,0/1,0/1\n"),
+    "NumPy's lists": "f,y\n001,['fur' 'tail']\n002,[]\n003,['tail']\n010,['wet' 'fur']",
+    "tuples": "f\ty\n001\t('fur', 'tail')\n002\t()\n003\t('tail',)\n010\t(wet, fur)",
     "1 and -1": COLUMNS.replace(",0", ",-1"),
     "truth values": COLUMNS.replace(",0", ",FALSE").replace(",1", ",TRUE"),
     "a German spreadsheet": COLUMNS.replace(",0", ";FALSCH")
@@ -93,6 +97,7 @@ ATTRIBUTES = {
     "CelebA's form": "4\n" + COLUMNS.replace("file,", "").replace(",0", " -1").replace(",", "  "),
     "with ids": "file,fur,tail,wet,PatientID\n001.jpg,1,1,0,a\n002.jpg,0,0,0,a\n"
     "003.jpg,0,1,0,b\n010.png,1,0,1,c",
+    "tags": "file,tags\n001.jpg,fur tail\n002.jpg,\n003.jpg,tail\n010.png,wet fur",
     "bars": "file,tags\n001.jpg,fur|tail\n002.jpg,\n003.jpg,tail\n010.png,wet|fur",
     "semicolons in most cells": "file,tags\n001.jpg,fur;tail\n002.jpg,;\n003.jpg,tail;\n010.png,wet;fur",
     "pandas' lists": """file,tags\n001.jpg,"['fur', 'tail']"\n002.jpg,[]\n"""
@@ -146,8 +151,8 @@ def test_rows_and_files_that_lack_the_other_are_named(tmp_path):
 
 
 def test_a_missing_file_never_takes_another_of_its_name(tmp_path):
-    table = "cat/1.jpg,cat\ndog/1.jpg,dog\ndog/2.jpg,dog\ntest/3.jpg,cat"
-    source = read(tmp_path, table, ["cat/1.jpg", "dog/2.jpg", "train/3.jpg"])
+    table = "cat/1.jpg,cat\ndog/1.jpg,dog\ndog/2.jpg,dog\ntest/3.jpg,cat\ncat/4.jpg,cat"
+    source = read(tmp_path, table, ["cat/1.jpg", "dog/2.jpg", "train/3.jpg", "fox/4.jpg"])
     assert classes_of(source) == {"cat/1.jpg": "cat", "dog/2.jpg": "dog"}
 
 
@@ -165,13 +170,57 @@ def test_splits_come_from_a_column_the_folders_or_the_tables_names(tmp_path):
     assert classes_of(read(tmp_path, tables["train.csv"], files, "train.csv")) == train
 
 
-TAGS = "file,tags\n001.jpg,fur tail\n002.jpg,fur\n003.jpg,tail\n010.png,fur wet"
+@pytest.mark.parametrize(
+    ("table", "files", "expected"),
+    [
+        ("f,y\na,16 0\nb,3\nc,7 1 2", "abc", {"a": {"16", "0"}, "b": {"3"}, "c": {"7", "1", "2"}}),
+        ("f;y\na;[1, 0, 0]\nb;[0, 1, 1]", "ab", {"a": {"0"}, "b": {"1", "2"}}),
+        ("photo,0,1\na1,1,1\nb1,0,1\nc1,NA,NA", ["a1", "b1", "c1"], {"a1": {"0", "1"}, "b1": {"1"}}),
+        ("f,defect\na,x\nb,", "ab", {"a": "defect", "b": "not defect"}),
+        ("index,label\n0,2\n1,0\n2,1", "012", {"0": "2", "1": "0", "2": "1"}),
+        ("0,1\n1.jpg,a\n2.jpg,b", "012", {"1": "a", "2": "b"}),
+        ("a Boeing 707\nb Boeing 737\nc A310", "abc", {"a": "Boeing 707", "b": "Boeing 737", "c": "A310"}),
+        ("a Boeing 707\nb Boeing 737", "ab", {"a": "Boeing 707", "b": "Boeing 737"}),
+        ("a cat train\nb dog train\nc cat test", "abc", {"a": "cat", "b": "dog"}),
+        ("f,sick,is_train\na,0,1\nb,1,1\nc,1,0", "abc", {"a": "0", "b": "1"}),
+    ],
+)
+def test_tables_that_could_pass_for_something_else(tmp_path, table, files, expected):
+    source = read(tmp_path, table, [f"{name}.jpg" for name in files])
+    found = (classes_of if source.classes else attributes_of)(source)
+    assert found == {f"{name}.jpg": labels for name, labels in expected.items()}
+
+
+def test_a_missing_training_image_is_not_taken_from_the_test_folder(tmp_path):
+    source = read(
+        tmp_path,
+        "id,y\n1,a\n2,b\n3,b",
+        ["train/1.jpg", "train/2.jpg", "test/1.jpg", "test/3.jpg"],
+        "train.csv",
+    )
+    assert list(source.splits) == ["train"] and classes_of(source) == {"train/1.jpg": "a", "train/2.jpg": "b"}
+
+
+TAGS = "file,label\n001.jpg,fur tail\n002.jpg,fur\n003.jpg,tail\n010.png,fur wet"
 
 
 @pytest.mark.parametrize(
     ("table", "message", "remedy", "first"),
     [
         (TAGS, "--label-kind single, or --label-kind multi", {"kind": "single"}, "fur tail"),
+        (CLEAN.replace("sea lion", "sea lion; young"), "could be one", {"kind": "single"}, "cat"),
+        (
+            "f,y\n001,haze primary\n002,clear primary\n003,haze water\n010,clear water road",
+            "could be one",
+            {"kind": "multi"},
+            {"haze", "primary"},
+        ),
+        (
+            "f,place_id,source\n001,7,web\n002,7,own\n003,9,own",
+            "--label-column place_id, or",
+            {"label_columns": ["place_id"]},
+            "7",
+        ),
         (TAGS, "could be one class or several", {"kind": "multi"}, {"fur", "tail"}),
         (
             f"{CLEAN}001.jpg,sea lion",

@@ -182,6 +182,14 @@ def test_frozen_weights_cost_no_traffic():
     assert every > 4 * 40_000 and all(4 * 330 <= head < 4 * 400 for head in heads)
 
 
+def test_head_stands_for_a_timm_classifier_of_any_name():
+    config = config_of(
+        "tiny-vit model.kind=timm:test_resnet moe.experts=0 train.freeze=* train.unfreeze=head"
+    )
+    network = freeze(build(config.model, config.moe, Shape(1, 32, 32, 10), 0), config.train)
+    assert [name for name, p in network.named_parameters() if p.requires_grad] == ["fc.weight", "fc.bias"]
+
+
 def test_balanced_sampling_draws_classes_evenly_and_on_any_layout():
     data = dataset("digits", balance=True)
     labels = data.splits["train"].labels()

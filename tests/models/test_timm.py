@@ -12,7 +12,9 @@ from torchvision.transforms.functional import to_pil_image
 
 import pmoe
 from pmoe.data.augment import normalise, to_model_size
-from pmoe.data.info import DataInfo
+from pmoe.data.config import DataConfig
+from pmoe.data.info import DataInfo, expecting
+from pmoe.data.loading.torch_dataset import from_torch
 from pmoe.engine.checkpoints.checkpoint import shape_of
 from pmoe.engine.checkpoints.export import export
 from pmoe.engine.checkpoints.warm_start import warm_start
@@ -207,6 +209,13 @@ def test_its_batch_norm_trains_as_timms_own(tmp_path):
 def test_what_cannot_work_is_refused_with_a_remedy(name, keys, message):
     with pytest.raises(UserError, match=re.escape(message)):
         started(name, *keys)
+
+
+def test_a_datasets_floats_stay_as_its_transform_made_them():
+    config = DataConfig(shards="<python TensorDataset 0>")
+    info = from_torch(torch.utils.data.TensorDataset(IMAGES, torch.arange(4)), config, 0).info
+    info = expecting(info, started("test_vit")[0].preprocessing, config)
+    assert torch.equal(normalise(to_model_size(IMAGES, info), info), IMAGES)
 
 
 def test_a_tag_or_the_switch_names_the_hubs_weights():
