@@ -1,9 +1,12 @@
 """The commands that take a trained model elsewhere: `export` and `predict`."""
 
 import argparse
+import gc
 import json
+import os
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -83,6 +86,17 @@ def _glimpse(folder: Path) -> "DataInfo | None":
     return None
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """What torch makes as it is imported is no garbage, and would be searched many times, up to the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _predict(args: argparse.Namespace) -> None:
     from pmoe.data.decoding import Decoder
     from pmoe.processes import process_pool
@@ -98,7 +112,10 @@ def _predict(args: argparse.Namespace) -> None:
         pool = stack.enter_context(process_pool(min(args.workers, -(-len(paths) // args.batch_size))))
         # Importing torch takes one core a few seconds, in which the others decode.
         early = (info := _glimpse(args.folder)) and Decoder(pool, paths, info, args.batch_size)
-        from pmoe.studies.prediction.predictor import Predictor
+        # Between its ops, torch's threads would spin on the cores that decode.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        with _without_collecting():
+            from pmoe.studies.prediction.predictor import Predictor
 
         predictor = Predictor(args.folder, args.best, args.trust_code, args.top)
         batches = (

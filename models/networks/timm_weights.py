@@ -1,5 +1,6 @@
 """Pretrained weights for `model.kind=timm:NAME`: timm's own, and those of transformers under timm's names."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ def adapt(
     """
     folder, run = path if path.is_dir() else path.parent, None
     described: dict[str, Any] = {}
+    # It would warn of what ends in one message here.
+    logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
     try:
         with torch.random.fork_rng(devices=[]):
             if config and "model_type" in config:
@@ -80,14 +83,14 @@ def _head(model: Any) -> tuple[str, ...]:
     return tuple(f"{name}." for name in ([names] if isinstance(names, str) else names))
 
 
+def _loading(tensors: dict[str, Tensor], described: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which timm takes these for its pretrained weights, and so opens no file."""
+    source = {"state_dict": dict(tensors), "source": None, "custom_load": False, "label_offset": 0}
+    return {"pretrained": True, "pretrained_cfg_overlay": described | source}
+
+
 def _load(model: TimmConfig, shape: Shape, tensors: dict[str, Tensor], described: dict[str, Any]) -> Any:
     """Where the head is new, timm passes over what does not fit, so torch is asked what that was."""
-    overlay = described | {
-        "state_dict": dict(tensors),
-        "source": None,
-        "custom_load": False,
-        "label_offset": 0,
-    }
     incompatible: list[Any] = []
 
     def record(module: nn.Module, _name: str, _child: nn.Module) -> None:
@@ -95,7 +98,7 @@ def _load(model: TimmConfig, shape: Shape, tensors: dict[str, Tensor], described
             module.register_load_state_dict_post_hook(lambda _, keys: incompatible.append(keys))
 
     with nn.modules.module.register_module_module_registration_hook(record):
-        loaded = dense_model(model, shape, pretrained=True, pretrained_cfg_overlay=overlay)
+        loaded = dense_model(model, shape, **_loading(tensors, described))
     for keys in incompatible[-1:]:
         if missing := [name for name in keys.missing_keys if not name.startswith(_head(loaded))]:
             raise ValueError(f"it lacks {missing[0]}")
@@ -105,8 +108,7 @@ def _load(model: TimmConfig, shape: Shape, tensors: dict[str, Tensor], described
 
 
 def _from_timm(folder: Path, tensors: dict[str, Tensor]) -> tuple[Callable[[Tensor], Tensor], dict[str, Any]]:
-    original: Any = timm.create_model(f"local-dir:{folder}").eval()
-    original.load_state_dict(tensors)
+    original: Any = timm.create_model(f"local-dir:{folder}", **_loading(tensors, {})).eval()
     described = dict(timm.data.resolve_model_data_config(original), num_classes=original.num_classes)
     if size := getattr(getattr(original, "patch_embed", None), "img_size", None):
         described["input_size"] = (described["input_size"][0], *size)

@@ -13,6 +13,7 @@ from pmoe import folders
 from pmoe.data.augment import normalise, to_model_size
 from pmoe.data.decoding import DecodedFiles
 from pmoe.engine.checkpoints.export import open_network
+from pmoe.engine.runtime.backend_flags import tune
 from pmoe.engine.training.classification import logits_of
 from pmoe.engine.training.scores import distinct
 from pmoe.errors import UserError
@@ -31,7 +32,8 @@ class Predictor:
                 f"{folder} was not trained to classify; open it with pmoe.load, and call it as its task did"
             )
         self.info, self.top = description.data, top
-        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        tune(self.device)
         self.network, self.drawn = network.to(self.device).requires_grad_(False), 0
 
     def run(

@@ -21,6 +21,7 @@ from pmoe.engine.monitoring import metrics
 from pmoe.engine.training.trainer import Trainer
 from pmoe.errors import UserError
 from pmoe.launch.cli import parse
+from tests.jobs import run_job
 from tests.models.cases import config_of, train_all
 from tests.ranks import run_ranks
 
@@ -108,15 +109,14 @@ for path in sys.argv[2:]:
     )
 
 
-def test_predict_treats_files_as_the_run_treated_its_images(runs, tmp_path, capsys):
+def test_predict_treats_files_as_the_run_treated_its_images(runs, tmp_path):
     run, _, logits = runs["soft"]
     paths = [tmp_path / f'{n} "é".png' for n in range(7)]
     for path, image in zip(paths, some_digits(DataConfig(test_samples=20)), strict=True):
         Image.fromarray(image[0].numpy()).convert("RGB").save(path)
     (tmp_path / "notes.png").write_text("no image")
-    with pytest.raises(UserError, match="skipped 1 of the 36 files"):
-        command("predict", run, tmp_path / "notes.png", *paths * 5, "--top", 99)
-    said = capsys.readouterr()
+    said = run_job(["predict", run, tmp_path / "notes.png", *paths * 5, "--top", 99])
+    assert said.codes == [1] and "skipped 1 of the 36 files" in said.err
     assert "notes.png is not a readable image" in said.err
     lines = list(map(json.loads, said.out.splitlines()))
     for line, path, shares in zip(lines, paths * 5, logits.softmax(1).repeat(5, 1), strict=True):

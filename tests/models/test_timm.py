@@ -7,6 +7,7 @@ import pytest
 import timm
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from timm.models._hub import save_for_hf
 from torchvision.transforms.functional import to_pil_image
 
@@ -82,6 +83,10 @@ def saved_by_timm(folder, name, **more):
         timm.create_model(name, num_classes=5, pretrained_cfg_overlay=overlay, **arguments)
     )
     save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
+    # Older files on the hub hold buffers that timm now computes, and drops as it loads.
+    indices = {name: value.clone() for name, value in model.named_buffers() if "position_index" in name}
+    save_file(load_file(folder / "model.safetensors") | indices, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
     return model
 
 

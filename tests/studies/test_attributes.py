@@ -15,13 +15,11 @@ from pmoe.data.augment import load_image, normalise
 from pmoe.engine.checkpoints.stored import open_run
 from pmoe.engine.runtime.world import World
 from pmoe.engine.training.evaluate import evaluate_fully
-from pmoe.errors import UserError
 from pmoe.studies.report import mistakes
 from pmoe.studies.report.page import write_report
 from pmoe.studies.trained import Trained
 from tests.data.samples import photos, write_files
-from tests.launch.runs import succeeded
-from tests.models.test_export import command
+from tests.launch.runs import refused, succeeded
 from tests.ranks import run_ranks
 from tests.studies.conftest import train_all
 
@@ -63,7 +61,7 @@ def test_a_folder_becomes_a_table_and_json_lines_with_names_as_they_are(folder, 
     odd = write_files(tmp_path / "odd", {os.fsdecode(b"\xff.png"): (folder / "photos/a/0.png").read_bytes()})
     out = "--csv", tmp_path / "p.csv", "--jsonl", tmp_path / "p.jsonl"
     for _ in range(2):
-        command("predict", folder / "classes", folder / "photos", odd, *out, "--batch-size", 7)
+        succeeded("predict", folder / "classes", folder / "photos", odd, *out, "--batch-size", 7)
     rows, text = table(tmp_path / "p.csv"), (tmp_path / "p.jsonl").read_text("utf-8")
     paths = [*map(str, sorted(folder.glob("photos/**/*.png"))), *map(str, odd.iterdir())]
     shares, labels = logits_of(folder / "classes", paths)[1].softmax(1).max(1)
@@ -76,10 +74,10 @@ def test_a_folder_becomes_a_table_and_json_lines_with_names_as_they_are(folder, 
 
 
 def test_attributes_are_predicted_exported_and_drawn(folder, tmp_path):
-    command("export", folder / "attributes", "--out", tmp_path / "export", "--onnx")
+    succeeded("export", folder / "attributes", "--out", tmp_path / "export", "--onnx")
     words = "predict", tmp_path / "export", folder / "photos/a", "--csv", tmp_path / "p.csv"
-    command(*words)
-    command(*words, "--draw", tmp_path / "drawn")
+    succeeded(*words)
+    succeeded(*words, "--draw", tmp_path / "drawn")
     rows = table(tmp_path / "p.csv")
     images, logits = logits_of(folder / "attributes", [row["image"] for row in rows])
     assert list(rows[0]) == ["image", "attributes", "'=cmd()", *NAMES[1:], "routing"]
@@ -96,14 +94,10 @@ def test_attributes_are_predicted_exported_and_drawn(folder, tmp_path):
 
 def test_predict_replaces_no_file_of_the_users_and_leaves_none_of_a_failure(folder, tmp_path):
     labels = folder / "photos/labels.csv"
-    before = labels.read_bytes()
+    before, predict = labels.read_bytes(), ("predict", folder / "classes", folder / "photos")
     for option in ("--csv", "--jsonl"):
-        with pytest.raises(UserError, match="does not hold pmoe's predictions"):
-            command("predict", folder / "classes", folder / "photos", option, labels)
-    with pytest.raises(UserError, match="already holds files"):
-        command(
-            "predict", folder / "classes", folder / "photos", "--csv", tmp_path / "p.csv", "--draw", folder
-        )
+        assert "does not hold pmoe's predictions" in refused(*predict, option, labels)
+    assert "already holds files" in refused(*predict, "--csv", tmp_path / "p.csv", "--draw", folder)
     assert labels.read_bytes() == before and not list(tmp_path.iterdir())
 
 
