@@ -138,11 +138,7 @@ def make_config(*layers: Keys) -> Config:
     tree["model"] = NETWORKS.configure(tree["model"])
     if weights := tree["model"].default_init(given=bool(tree["train"].get("init"))):
         tree["train"]["init"] = weights
-    if tree["model"].upcycles and tree["train"].get("init"):
-        # The defaults of `pmoe.upcycle`, with which the network starts as the dense one.
-        tree["moe"] = ROUTERS.configure({"router": "top_k"} | tree["moe"]).function_preserving()
-    else:
-        tree["moe"] = ROUTERS.configure(tree["moe"])
+    tree["moe"] = tree["model"].configure_moe(tree["moe"], has_init=bool(tree["train"].get("init")))
     tree["task"] = TASKS.configure(tree["task"])
     if not takes_moe(kind := tree["model"].kind):
         given = tree["moe"].model_dump(exclude_defaults=True)

@@ -85,7 +85,7 @@ class OptimConfig(Section):
     lr_scales: Factors = Field(default_factory=dict)
     """Factors on the learning rate, by patterns as in `train.freeze`: `head=10,*.router=5`."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
-    """Each layer's learning rate is this share of the next one's, often 0.75. For `vit` and `timm:NAME`."""
+    """Each layer's learning rate is this share of the next one's, often 0.75."""
     momentum: Share = 0
     """SGD's momentum."""
     betas: tuple[Share, Share] = (0.9, 0.999)

@@ -65,7 +65,7 @@ def _depths(network: nn.Module) -> dict[str, int]:
     """Each parameter's layer, as timm counts them."""
     if not callable(matcher := getattr(network, "group_matcher", None)):
         raise UserError(
-            "optim.layer_decay needs a network with timm's group_matcher(), as `vit` and `timm:NAME` have; "
+            "optim.layer_decay needs a network that names its layers in a group_matcher(), as timm's do; "
             "use optim.lr_scales"
         )
     from timm.models import group_parameters

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pmoe.models.config import PLACEMENT_KEYS, MoEConfig
+from pmoe.models.config import PLACEMENT_KEYS, ROUTERS, MoEConfig
 from pmoe.plugins import Plugins
 from pmoe.section import Scale, Section, Share, Size
 
@@ -36,8 +36,10 @@ class ModelConfig(Section):
     """Its keys that, if unset, are taken from `train.init`."""
     shrunken: ClassVar[Mapping[str, Any]] = {}
     """Overrides that make it small, for `pmoe check`."""
-    upcycles: ClassVar[bool] = False
-    """With `train.init`, the `moe` keys default to those that keep a dense model's function."""
+
+    def configure_moe(self, values: Mapping[str, Any], has_init: bool) -> MoEConfig:
+        """The checked `moe` section, with any defaults of its own."""
+        return ROUTERS.configure(values)
 
     def default_init(self, given: bool) -> str | None:
         """What `train.init` is to be, unless it is `given`."""
@@ -200,7 +202,6 @@ class TimmConfig(ModelConfig):
     drop_path: Share = 0
     """Stochastic depth: timm's `drop_path_rate`."""
 
-    upcycles = True
     shrunken: ClassVar = {"model.pretrained": False}
 
     @property
@@ -213,6 +214,12 @@ class TimmConfig(ModelConfig):
 
     def architecture(self) -> dict[str, Any]:
         return {"kind": f"timm:{self.name.partition('.')[0]}"}
+
+    def configure_moe(self, values: Mapping[str, Any], has_init: bool) -> MoEConfig:
+        if not has_init:
+            return super().configure_moe(values, has_init)
+        # The defaults of `pmoe.upcycle`, with which the network starts as the dense one.
+        return ROUTERS.configure({"router": "top_k", **values}).function_preserving()
 
     def default_init(self, given: bool) -> str | None:
         wanted = "." in self.name if self.pretrained is None else self.pretrained

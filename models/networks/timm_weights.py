@@ -85,6 +85,8 @@ def _head(model: Any) -> tuple[str, ...]:
 
 def _loading(tensors: dict[str, Tensor], described: dict[str, Any]) -> dict[str, Any]:
     """The arguments with which timm takes these for its pretrained weights, and so opens no file."""
+    if not tensors:
+        raise ValueError("it holds no weights")
     source = {"state_dict": dict(tensors), "source": None, "custom_load": False, "label_offset": 0}
     return {"pretrained": True, "pretrained_cfg_overlay": described | source}
 

@@ -35,6 +35,12 @@ NAMED_KEYS = {
 }
 """In these sections a point's name depends on these keys, in this order, and on others only where they are
 set."""
+LATER_KEYS = {
+    "data": "balance crop_pct interpolation",
+    "train": "cuda_graphs redraw freeze unfreeze class_weights",
+    "optim": "lr_scales layer_decay",
+}
+"""The keys of other sections that version 0.1.0 lacked, on which a name depends only where they are set."""
 SCALING = Output(
     "scaling-study",
     lambda out: (
@@ -45,8 +51,10 @@ SCALING = Output(
 
 def _named(config: Config) -> dict[str, Any]:
     tree = config.model_dump(mode="json")
-    if config.train.cuda_graphs is None:
-        del tree["train"]["cuda_graphs"]
+    for section, names in LATER_KEYS.items():
+        changed = getattr(config, section).model_dump(exclude_defaults=True)
+        for name in set(names.split()) - changed.keys():
+            del tree[section][name]
     for section, names in NAMED_KEYS.items():
         own = tree[section]
         defaults = {name: _default(f"{section}.{name}") for name in names.split() if name not in own}

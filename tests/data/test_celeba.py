@@ -163,7 +163,7 @@ FAULTS = {
     r"both 0 and -1": flat(ATTR.replace("-1", "0", 1)),
     r"line 3: 000001\.jpg has 7 values for 6": flat(ATTR.replace(ROWS[0], ROWS[0] + " 1")),
     r"line 2: 000001\.jpg has the value ''": kaggle(table(lambda n, c: [c[0], "", *c[2:]] if n == 1 else c)),
-    r"needs a line of 1 to 63 attribute names": flat("\n".join(ROWS)),
+    r"needs a line of 1 to 4096 attribute names": flat("\n".join(ROWS)),
     r"list_attr_celeba\.txt is an HTML page": flat(PAGE),
     r"img_align_celeba\.zip is an HTML page": {**OFFICIAL, "Img/img_align_celeba.zip": PAGE},
     r"img_align_celeba\.zip is not .* whole": {**OFFICIAL, "img_align_celeba.zip": zipped(JPEGS)[:-99]},

@@ -110,7 +110,9 @@ def test_the_option_that_is_named_leaves_out_nothing_else(tmp_path):
 def test_tiny_imagenet_s_label_file_is_named(tmp_path):
     folders = "t/train/n01/images t/train/n02/images t/val/images t/test/images"
     write_files(tmp_path, {"t/val/val_annotations.txt": "0.png\tn01", "t/train/n01/n01_boxes.txt": ""})
-    with pytest.raises(UserError, match=r"labels may be in \S*val_annotations\.txt,") as caught:
+    with pytest.raises(
+        UserError, match=r"labels may be in \S*val_annotations\.txt: give that as --labels"
+    ) as caught:
         classes(tmp_path, folders)
     assert "rename" not in str(caught.value)
     assert classes(tmp_path, folders, exclude=excluded(caught)) == {"train": ["n01", "n02"]}

@@ -204,7 +204,7 @@ def test_awkward_images_and_names_come_out_right(tmp_path, archive):
     if archive:
         source = tmp_path / shutil.make_archive(tmp_path / "packed", archive, source)
     prepare("folder", tmp_path / "out", source, size=32, say=(notes := []).append)
-    assert "left out 2 files" in notes[0] and "validation folder is the test split" in notes[1]
+    assert "left out 2 files" in notes[0] and "validation images are the test split" in notes[1]
     data = dataset(tmp_path / "out")
     assert data.info.classes == ["b", "crème v1.0"]
     for split in ("train", "test"):

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from pmoe import noise
 from pmoe.data.augment import Augment
 from pmoe.data.loading.dataset import open_dataset
+from pmoe.data.loading.selection import without
 from pmoe.engine.checkpoints.checkpoint import shape_of
 from pmoe.engine.config.recipe import load_recipe
 from pmoe.engine.parallel import buckets
@@ -192,8 +193,8 @@ def test_head_stands_for_a_timm_classifier_of_any_name():
 
 def test_balanced_sampling_draws_classes_evenly_and_on_any_layout():
     data = dataset("digits", balance=True)
-    labels = data.splits["train"].labels()
-    labels[np.flatnonzero(labels == 3)[5:]] = 4
+    threes = np.flatnonzero(data.splits["train"].labels() == 3)
+    data.splits["train"] = without(data.splits["train"], np.isin(np.arange(4000), threes[5:]))
     batches = steps(data, 100, 50)
     counts = torch.cat([batch.labels for batch in batches]).bincount()
     assert counts.min() > 420 and counts.max() < 580

@@ -22,7 +22,12 @@ def run(tmp_path_factory):
     ended = trained(folder, *KEYS, ranks=2)
     closing = json.loads(ended.out)
     assert closing.pop("split") == "validation" and "on 37 validation images" in ended.err
-    return folder, closing
+    return folder, means(closing)
+
+
+def means(result):
+    """The figures by class have tests of their own."""
+    return {name: result[name] for name in ("accuracy", "loss", "count")}
 
 
 def evaluated(*words, ranks=1):
@@ -30,7 +35,7 @@ def evaluated(*words, ranks=1):
     assert not any(ended.codes), ended.err
     result = json.loads(ended.out)
     assert result.pop("split") == (words[words.index("--split") + 1] if "--split" in words else "test")
-    return result
+    return means(result)
 
 
 @torch.no_grad()
@@ -88,4 +93,4 @@ def test_a_stored_run_s_own_network_is_imported_only_with_trust(tmp_path):
     closing = trained(tmp_path, "model.kind=tests.engine.own:Head")
     for command in ("eval", "report", "hessian"):
         assert "pass --trust-code" in the_message(run_job([command, tmp_path]))
-    assert evaluated(tmp_path, "--trust-code") | {"split": "test"} == pytest.approx(json.loads(closing.out))
+    assert evaluated(tmp_path, "--trust-code") == pytest.approx(means(json.loads(closing.out)))

@@ -50,7 +50,7 @@ def test_shipped_ones_by_import_path_are_the_same_as_by_name(tmp_path):
         (f"task.kind={OWN}:Squared task.scale=big", "task.scale=big"),
         (f"task.kind={OWN}:Squared train.label_smoothing=0.1", "train.label_smoothing has no effect"),
         ("task.scale=2", "unknown key task.scale"),
-        ("task.kind=regression", "use classification, routers_first or module:Class"),
+        ("task.kind=regression", "use classification, multi_label, routers_first or module:Class"),
         (f"task.kind={OWN}:Tiny", "must be a subclass of pmoe.Task"),
         ("model.kind=os:getcwd", "must be a subclass of torch.nn.Module"),
         ("model.kind=shutil:rmtree", "must be a subclass of torch.nn.Module"),
@@ -194,10 +194,9 @@ def test_a_version_1_run_of_a_users_network_resumes_with_the_upgraded_class(tmp_
     stored = Path(__file__).parent / "version-1"
     run = shutil.copytree(stored / "run", tmp_path / "run")
     closing = json.loads(succeeded("train", run / "config.yaml", "train.stop_at=null").out)
-    assert closing == {"split": "test"} | {
-        name: pytest.approx(value, abs=1e-5)
-        for name, value in json.loads((stored / "closing.json").read_text()).items()
-    }
+    expected = json.loads((stored / "closing.json").read_text())
+    assert closing["split"] == "test"
+    assert {name: closing[name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
 def test_nothing_in_the_engine_names_a_network_or_a_router():

@@ -15,6 +15,7 @@ from pmoe.studies.routing import ObservedRouting, hit_rates, observe
 from pmoe.studies.trained import Subset, Trained
 from tests.data.samples import write_shards
 
+TEST_SPLIT = ["Overall", "By class", "Confusion matrix", "Worst mistakes"]
 CPU = torch.device("cpu")
 
 
@@ -79,21 +80,23 @@ def test_the_page_stands_alone_and_tensorboard_has_its_figures(runs, tmp_path):
     names = ["<script>alert(1)</script>", r"$\nonsense$ 猫"]
     run.dataset.info = run.dataset.info.model_copy(update={"classes": names})
     page = write_report(run, tmp_path, 50).read_text("utf-8")
-    titles = ["Curves", "Patches taken", "Key patch", "Class by expert", "Expert use"]
+    titles = ["Curves", *TEST_SPLIT, "Patches taken", "Key patch", "Class by expert", "Expert use"]
     assert re.findall("<h3>(.*?)</h3>", page) == titles
     assert f"{metrics.read(run.path)[-1]['eval/accuracy']:.2%} of 200" in page
     assert "<script" not in page
     assert "&lt;script&gt;" in page
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))
     drawings = [base64.b64decode(data).decode() for data in re.findall('svg\\+xml;base64,(.*?)"', page)]
-    assert names[1] in drawings[2]
+    assert names[1] in drawings[1] and names[1] in drawings[4]
     tags = EventAccumulator(str(tmp_path / "tb")).Reload().Tags()["images"]
-    assert [tag.split("/")[1] for tag in tags] == [title for title in titles if title != "Key patch"]
+    assert [tag.split("/")[1] for tag in tags] == [
+        title for title in titles if title not in ("Overall", "By class", "Key patch")
+    ]
 
 
-def test_a_dense_run_has_curves_alone(runs, tmp_path):
+def test_a_dense_run_has_no_routing(runs, tmp_path):
     page = write_report(Trained(open_run(runs / "dense"), CPU), tmp_path, 10).read_text("utf-8")
-    assert re.findall("<h3>(.*?)</h3>", page) == ["Curves"]
+    assert re.findall("<h3>(.*?)</h3>", page) == ["Curves", *TEST_SPLIT]
 
 
 def test_other_data_than_the_runs_is_refused(runs, tmp_path):
