@@ -42,7 +42,7 @@ with open(sys.argv[3], "w", newline="") as file:
 
 
 def _synthetic(folder: Path) -> list[Path]:
-    """Of ImageNet's usual size, with detail at every scale, so that they take about as many bytes too."""
+    """Of ImageNet's usual size, with detail at every scale, so that there is something to decode."""
     generator, paths = torch.Generator().manual_seed(0), [folder / f"{number}.jpg" for number in range(100)]
     for path in paths:
         layers = (torch.randn(1, 3, side, side, generator=generator) / side**0.3 for side in (4, 16, 64, 256))
@@ -69,6 +69,10 @@ def _python(*words: object) -> None:
     subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True, env=env)
 
 
+def _pmoe(*words: object) -> None:
+    _python("-m", "pmoe", *words)
+
+
 def run(device: torch.device, photos: Path | None = None) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
@@ -77,31 +81,13 @@ def run(device: torch.device, photos: Path | None = None) -> Iterator[Row]:
         for case, (side, recipe) in MODELS.items():
             own = work / str(side)
             folder, export = _fill(own / "photos", files, COUNT), own / "export"
-            _python(
-                "-m",
-                "pmoe",
-                "data",
-                "prepare",
-                "folder",
-                "--source",
-                few,
-                "--size",
-                side,
-                "--out",
-                own / "shards",
+            _pmoe("data", "prepare", "folder", "--source", few, "--size", side, "--out", own / "shards")
+            _pmoe(
+                "train", *recipe.split(), f"data.shards={own}/shards", "train.steps=1", f"run.dir={own}/run"
             )
-            _python(
-                "-m",
-                "pmoe",
-                "train",
-                *recipe.split(),
-                f"data.shards={own}/shards",
-                "train.steps=1",
-                f"run.dir={own}/run",
-            )
-            _python("-m", "pmoe", "export", own / "run", "--out", export)
+            _pmoe("export", own / "run", "--out", export)
             commands = {
-                "ours": partial(_python, "-m", "pmoe", "predict", export, folder, "--csv", own / "ours.csv"),
+                "ours": partial(_pmoe, "predict", export, folder, "--csv", own / "ours.csv"),
                 "peer": partial(_python, "-c", PEER, export, folder, own / "peer.csv"),
             }
             times = interleaved(commands, torch.device("cpu"), rounds=3)
@@ -110,4 +96,4 @@ def run(device: torch.device, photos: Path | None = None) -> Iterator[Row]:
                 for name in commands
             )
             agreeing = sum(ours[path] == name for path, name in theirs.items()) / COUNT
-            yield {"case": f"{case}", **times, "same_class": agreeing}
+            yield {"case": case, **times, "same_class": agreeing}

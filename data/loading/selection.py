@@ -109,21 +109,12 @@ def select(
             minor = 1 - SPURIOUS_SHARE
             shares = np.array([minor, SPURIOUS_SHARE, SPURIOUS_SHARE, minor] if name == "train" else [1] * 4)
             ids = ids[_draw(groups[ids], shares, size, its_seed, info.groups, f"the {name} split", key)]
-        elif size and multi_label:
-            ids = ids[
-                _draw(
-                    np.zeros_like(ids),
-                    np.ones(1),
-                    size,
-                    its_seed,
-                    ["any attribute"],
-                    f"the {name} split",
-                    key,
-                )
-            ]
         elif size:
-            shares = np.ones(len(info.classes))
-            ids = ids[_draw(labels[ids], shares, size, its_seed, info.classes, f"the {name} split", key)]
+            # Images with attributes have no class to balance, so they are all one stratum.
+            strata, names = (
+                (np.zeros_like(ids), ["any attribute"]) if multi_label else (labels[ids], info.classes)
+            )
+            ids = ids[_draw(strata, np.ones(len(names)), size, its_seed, names, f"the {name} split", key)]
         small = len(ids) * info.channels * info.height * info.width <= HOLD_BYTES
         splits[name] = Selected(base, ids, labels, groups, hold=small and bool(size or spurious))
     return info, splits

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from pmoe.data.sources.celeba_lists import SPLITS, key_of, read_attributes, read_partition
+from pmoe.data.sources.celeba_lists import key_of, read_attributes, read_partition
 from pmoe.data.sources.files import File, find, list_files, nested_files, require
 from pmoe.data.sources.source import Sample, Source
-from pmoe.data.sources.tables import is_image
+from pmoe.data.sources.tables import SPLITS, is_image
 from pmoe.errors import UserError
 
 ALIGNED = "img_align_celeba"

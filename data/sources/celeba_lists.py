@@ -9,7 +9,7 @@ from pmoe import text
 from pmoe.data.info import MAX_ATTRIBUTES
 from pmoe.data.sources.files import File
 from pmoe.data.sources.source import split_named
-from pmoe.data.sources.tables import FILE_HEADER, PARTITION_HEADER, is_image, is_mark, number_in
+from pmoe.data.sources.tables import FILE_HEADER, PARTITION_HEADER, SPLITS, is_image, is_mark, number_in
 from pmoe.errors import UserError
 
 _NAMES = """5_o_Clock_Shadow Arched_Eyebrows Attractive Bags_Under_Eyes Bald Bangs Big_Lips Big_Nose
@@ -18,7 +18,6 @@ Heavy_Makeup High_Cheekbones Male Mouth_Slightly_Open Mustache Narrow_Eyes No_Be
 Pointy_Nose Receding_Hairline Rosy_Cheeks Sideburns Smiling Straight_Hair Wavy_Hair Wearing_Earrings
 Wearing_Hat Wearing_Lipstick Wearing_Necklace Wearing_Necktie Young"""
 OFFICIAL = {name.lower().replace("_", ""): name for name in _NAMES.split()}
-SPLITS = {0: "train", 1: "validation", 2: "test"}
 
 
 class Table(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pmoe import text
 from pmoe.data.sources.label_table import LABEL_HEADER, ROW_NUMBER_HEADER, LabelTable
 from pmoe.data.sources.source import split_named
-from pmoe.data.sources.tables import PARTITION_HEADER, is_mark, number_in
+from pmoe.data.sources.tables import PARTITION_HEADER, SPLITS, is_mark, number_in
 from pmoe.errors import UserError
 
 REMARK_HEADER = re.compile(r"(?i)(.*[ _.-])?(note|comment|remark|url|date|time|width|height|k?fold)s?")
@@ -28,7 +28,7 @@ def split_column(table: LabelTable) -> tuple[int | None, list[str | None]]:
             rest = "test" if marked == "train" else "train"
             return at, [marked if number_in(cell) == 1 else rest for cell in cells]
         if PARTITION_HEADER.fullmatch(name) and splits.keys() == {"0", "1", "2"}:
-            return at, [("train", "validation", "test")[int(cell)] for cell in cells]
+            return at, [SPLITS[int(cell)] for cell in cells]
         if all(splits.values()) and ("train" in splits.values() or PARTITION_HEADER.fullmatch(name)):
             return at, [splits[cell] for cell in cells]
         # A `set` of anything else may be a class.

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from pmoe import text
 from pmoe.data.sources.label_columns import MAX_GRADES, holds_marks
 from pmoe.data.sources.label_table import LabelTable
-from pmoe.data.sources.tables import is_mark, number_in
+from pmoe.data.sources.tables import TICKS, is_mark, number_in
 from pmoe.errors import UserError
 
 UNKNOWN = {"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "?"} | {
     f"#{error}" for error in ("DIV/0!", "NAME?", "NULL!", "NUM!", "REF!", "VALUE!")
 }
-TICKS = {"x", "X", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"}
 BRACKETED = re.compile(r"\[.*]|\(.*\)|\{.*}", re.DOTALL)
 
 
@@ -32,15 +31,13 @@ class Labels(NamedTuple):
 
 def read_labels(table: LabelTable, columns: list[int], kind: str | None, in_several_rows: bool) -> Labels:
     """`kind` is `single` or `multi`, if the user has said."""
+    if len(columns) > 1 and (kind != "multi" or all(holds_marks(table, at) for at in columns)):
+        return _from_marks(table, columns, kind)
     cells = ["|".join(filter(None, (own[at] for at in columns))) for _, own in table.rows]
     distinct, name = set(cells) - UNKNOWN, table.name_of(columns[0])
     if kind == "multi":
-        if all(holds_marks(table, at) for at in columns) and (
-            len(columns) > 1 or all(map(is_mark, distinct))
-        ):
+        if len(columns) == 1 and holds_marks(table, columns[0]) and all(map(is_mark, distinct)):
             return _from_marks(table, columns, kind)
-    elif len(columns) > 1:
-        return _from_marks(table, columns, kind)
     elif distinct <= TICKS:
         return Labels([name if cell in TICKS else None if cell else f"not {name}" for cell in cells], None)
     if kind == "single" or not (mark := _list_separator(table, name, distinct, kind, in_several_rows)):

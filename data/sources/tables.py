@@ -13,10 +13,13 @@ from pmoe.data.images import ENDINGS, refuse_large
 from pmoe.data.sources.files import File
 from pmoe.errors import UserError
 
+TICKS = {"x", "X", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"}
 # A spreadsheet writes its truth values in its user's language.
-PRESENT = "true yes y x \N{CHECK MARK} \N{HEAVY CHECK MARK} wahr vrai verdadero verdadeiro vero waar"
+PRESENT = "true yes y wahr vrai verdadero verdadeiro vero waar"
 ABSENT = "false no n falsch faux falso onwaar"
-WORDS = dict.fromkeys(PRESENT.split(), 1) | dict.fromkeys(ABSENT.split(), 0)
+WORDS = dict.fromkeys([*PRESENT.split(), *TICKS], 1) | dict.fromkeys(ABSENT.split(), 0)
+SPLITS = {0: "train", 1: "validation", 2: "test"}
+"""As CelebA numbers them."""
 PARTITION_HEADER = re.compile(r"(?i)(eval.?|data.?)?(partition|split|set|subset)")
 FILE_HEADER = re.compile(r"(?i)id|name|file|im(a?g)|path|^$")
 ZIP_SIGNATURE, OLD_EXCEL_SIGNATURE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"

@@ -230,9 +230,9 @@ class Config(Section):
     def task_name(self, multi_label: bool = False) -> str:
         if self.task.kind != "classification":
             return self.task.kind
-        return (
-            "multi_label" if multi_label else "routers_first" if self.train.router_epochs else self.task.kind
-        )
+        if multi_label:
+            return "multi_label"
+        return "routers_first" if self.train.router_epochs else self.task.kind
 
     @property
     def runs_shipped_code(self) -> bool:

@@ -10,10 +10,14 @@ from pmoe.errors import UserError
 from pmoe.models.layer import moe_layers
 
 
+def _covers(pattern: str, name: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
 def _matching(network: nn.Module, key: str, pattern: str) -> set[nn.Parameter]:
     """Those whose own name matches, or that of a module which holds them."""
     named = list(network.named_parameters(remove_duplicate=False))
-    found = {p for name, p in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+    found = {p for name, p in named if _covers(pattern, name)}
     if pattern == "head" and callable(get_classifier := getattr(network, "get_classifier", None)):
         # timm's networks also call it `fc` and `classifier`, and a distilled one has two.
         heads = get_classifier()
@@ -21,7 +25,7 @@ def _matching(network: nn.Module, key: str, pattern: str) -> set[nn.Parameter]:
     # The dense baseline of any recipe is allowed.
     if not found and (moe_layers(network) or not re.search("router|expert|shared", pattern)):
         inside = f"*.{pattern}"
-        if any(fnmatchcase(name, inside) or fnmatchcase(name, f"{inside}.*") for name, _ in named):
+        if any(_covers(inside, name) for name, _ in named):
             raise UserError(f"{key}: {pattern!r} matches no whole name; did you mean {inside!r}?")
         parts = dict.fromkeys(re.sub(r"^([^.]+(\.\d+)?).*", r"\1", name) for name, _ in named)
         raise UserError(f"{key}: {pattern!r} matches no parameter; this network has {', '.join(parts)}")
