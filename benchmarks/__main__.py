@@ -7,7 +7,7 @@ from pmoe.engine.config.sections import ParallelConfig
 from pmoe.engine.runtime.world import join
 from pmoe.models.ops.bf16 import multiply_bf16_in_fp32
 
-SUITES = ("cluster", "traffic", "layer", "shapes", "wrn", "vit", "heads", "data", "save", "predict")
+SUITES = ("cluster", "traffic", "layer", "shapes", "wrn", "vit", "heads", "data", "growth", "save", "predict")
 
 
 def main() -> None:
@@ -19,11 +19,11 @@ def main() -> None:
         "--mbit", type=int, nargs="+", help="for cluster: the links' rates; 0 is the loopback"
     )
     parser.add_argument(
-        "--photos", type=Path, metavar="DIR", help="for predict: JPEGs in place of synthetic ones"
+        "--photos", type=Path, metavar="DIR", help="for data and predict: JPEGs in place of synthetic ones"
     )
     args = parser.parse_args()
-    if args.photos and args.suite != "predict":
-        parser.error("--photos is for the predict suite")
+    if args.photos and args.suite not in ("data", "predict"):
+        parser.error("--photos is for the data and predict suites")
     if args.mbit and args.suite != "cluster":
         parser.error("--mbit is for the cluster suite")
     # This also applies pmoe's allocator and matmul settings, so the peers get them too.

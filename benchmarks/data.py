@@ -10,6 +10,7 @@ import tempfile
 import time
 import tracemalloc
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ import webdataset
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
+from benchmarks import photos as whole_photos
+from benchmarks.photo_files import photos_in
 from benchmarks.timing import Row, interleaved
 from pmoe.data.augment import Augment
 from pmoe.data.config import DataConfig
@@ -56,8 +59,6 @@ def synthetic(folder: Path, side: int, raw: bool) -> Path:
 def throughput(case: str, folder: Path, device: torch.device) -> Row:
     config = DataConfig(shards=str(folder), crop=4, flip=True)
     data = open_dataset(config, 0)
-    if not Manifest.parse((folder / NAME).read_bytes(), NAME).layout.raw:
-        data = open_dataset(config.model_copy(update={"workers": CORES}), 0)
     info, count = data.info, data.counts["train"]
     augment, rows = Augment(config, info), torch.arange(BATCH, device=device)
 
@@ -130,11 +131,12 @@ def resume(folder: Path, copies: int) -> Row:
     return {"case": f"resume in {2 * half:,} images", **times, "peer_ms": peer_ms, "ours_peak_mb": peak / 1e6}
 
 
-def run(device: torch.device) -> list[Row]:
+def run(device: torch.device, photos: Path | None = None) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         cases = {"32x32 raw": (32, True), "64x64 raw": (64, True), "64x64 JPEG": (64, False)}
         folders = {
             case: synthetic(Path(scratch, case.replace(" ", "-")), *form) for case, form in cases.items()
         }
-        rows = [throughput(case, folder, device) for case, folder in folders.items()]
-        return [*rows, *(resume(folders["32x32 raw"], copies) for copies in (4, 40))]
+        yield from (throughput(case, folder, device) for case, folder in folders.items())
+        yield from (resume(folders["32x32 raw"], copies) for copies in (4, 40))
+        yield from whole_photos.rows(Path(scratch), photos_in(photos, Path(scratch)), device)

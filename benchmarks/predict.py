@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from PIL import Image
 
+from benchmarks.photo_files import in_two_classes, photos_in
 from benchmarks.timing import Row, interleaved
 
 COUNT = 3000
@@ -41,28 +41,6 @@ with open(sys.argv[3], "w", newline="") as file:
 """
 
 
-def _synthetic(folder: Path) -> list[Path]:
-    """Of ImageNet's usual size, with detail at every scale, so that there is something to decode."""
-    generator, paths = torch.Generator().manual_seed(0), [folder / f"{number}.jpg" for number in range(100)]
-    for path in paths:
-        layers = (torch.randn(1, 3, side, side, generator=generator) / side**0.3 for side in (4, 16, 64, 256))
-        pixels = torch.cat(
-            [torch.nn.functional.interpolate(each, (375, 500), mode="bilinear") for each in layers]
-        )
-        photo = (128 + 70 * pixels.sum(0)).clamp(0, 255).byte().permute(1, 2, 0)
-        Image.fromarray(photo.numpy()).save(path, quality=92)
-    return paths
-
-
-def _fill(folder: Path, photos: list[Path], count: int) -> Path:
-    """As two classes, since ImageFolder needs some."""
-    for number in range(count):
-        link = folder / str(number % 2) / f"{number}.jpg"
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(photos[number % len(photos)].resolve())
-    return folder
-
-
 def _python(*words: object) -> None:
     # Without this process's settings, as a user would start it.
     env = {name: value for name, value in os.environ.items() if name not in ("DS_ACCELERATOR", "LOCAL_RANK")}
@@ -76,11 +54,11 @@ def _pmoe(*words: object) -> None:
 def run(device: torch.device, photos: Path | None = None) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
-        files = sorted(photos.glob("*.[jJ][pP]*[gG]")) if photos else _synthetic(work)
-        few = _fill(work / "few", files, 100)
+        files = photos_in(photos, work)
+        few = in_two_classes(work / "few", files, 100)
         for case, (side, recipe) in MODELS.items():
             own = work / str(side)
-            folder, export = _fill(own / "photos", files, COUNT), own / "export"
+            folder, export = in_two_classes(own / "photos", files, COUNT), own / "export"
             _pmoe("data", "prepare", "folder", "--source", few, "--size", side, "--out", own / "shards")
             _pmoe(
                 "train", *recipe.split(), f"data.shards={own}/shards", "train.steps=1", f"run.dir={own}/run"

@@ -13,18 +13,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pmoe.data.config import DataConfig
+from pmoe.data.crops import WIDEST, CropDraw
 from pmoe.data.decoding import stored_pixels
 from pmoe.data.info import DataInfo
+from pmoe.data.mixing import Mix, random_erasing
 from pmoe.noise import fold, uniform
 
-CROP, FLIP, RESIZED_CROP, RANDAUGMENT, MIXUP = (fold(0xDA7A, use) for use in range(5))
+CROP, FLIP, RESIZED_CROP, RANDAUGMENT = (fold(0xDA7A, use) for use in range(4))
 CROP_TRIES = 10
-QUANTILES = 4096
 
 
 def to_model_size(images_BCHW: Tensor, info: DataInfo) -> Tensor:
-    """From the stored size. As in timm's evaluation, they are scaled beyond it, and then cut."""
-    size = math.floor(info.height / info.crop_pct), math.floor(info.width / info.crop_pct)
+    """From the stored size. As in timm's evaluation, they are scaled beyond it, and then cut.
+
+    Whole photos have been through that as they were decoded.
+    """
+    if info.whole:
+        return images_BCHW
+    size = info.scaled_size
     if not info.padded and images_BCHW.shape[2:] != size:
         images_BCHW = F.interpolate(images_BCHW, size, mode=info.interpolation, antialias=True).contiguous()
     tall, wide = info.height - images_BCHW.shape[2], info.width - images_BCHW.shape[3]
@@ -54,7 +60,7 @@ def normalise(images: Tensor, info: DataInfo) -> Tensor:
     per_channel = _per_channel if torch.compiler.is_compiling() else _kept_per_channel
     mean = per_channel(tuple(top * value for value in info.mean), images.device)
     scale = per_channel(tuple(1 / (top * value) for value in info.std), images.device)
-    return images.to(torch.float32, copy=True).sub_(mean).mul_(scale)
+    return images.to(torch.float32, copy=True, memory_format=torch.contiguous_format).sub_(mean).mul_(scale)
 
 
 def random_crop(images_BCHW: Tensor, padding: int, seeds_B: Tensor) -> Tensor:
@@ -67,54 +73,72 @@ def random_crop(images_BCHW: Tensor, padding: int, seeds_B: Tensor) -> Tensor:
     return crops[torch.arange(count, device=seeds_B.device), :, top_B, left_B]
 
 
+def _flipped(seeds_B: Tensor) -> Tensor:
+    return uniform(seeds_B, FLIP) < 0.5
+
+
 def random_flip(images_BCHW: Tensor, seeds_B: Tensor) -> Tensor:
     # Whole images are picked, as `where` is slow on bytes.
     count = len(seeds_B)
-    rows_B = torch.arange(count, device=seeds_B.device) + count * (uniform(seeds_B, FLIP) < 0.5)
+    rows_B = torch.arange(count, device=seeds_B.device) + count * _flipped(seeds_B)
     return torch.cat([images_BCHW, images_BCHW.flip(-1)]).index_select(0, rows_B)
+
+
+def _crop_tries(seeds_B: Tensor, smallest: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each try's share of the area and aspect ratio, with one try to spare; and the box's place."""
+    area_BT, ratio_BT, x_BT, y_BT = uniform(seeds_B, RESIZED_CROP, (4, CROP_TRIES + 1)).unbind(1)
+    ratio_BT = ((2 * ratio_BT - 1) * math.log(WIDEST)).exp()
+    return smallest + (1 - smallest) * area_BT, ratio_BT, x_BT[:, 0], y_BT[:, 0]
+
+
+def crop_draws(seeds_B: Tensor, config: DataConfig) -> list[CropDraw]:
+    """For whole photos, which are cropped and flipped as they are decoded."""
+    area_BT, ratio_BT, x_B, y_B = _crop_tries(seeds_B, config.resized_crop or 1)
+    fields = area_BT[:, :-1], ratio_BT[:, :-1], x_B, y_B, _flipped(seeds_B) & config.flip
+    return list(map(CropDraw, *(field.tolist() for field in fields)))
+
+
+def _resampling(side_B: Tensor, place_B: Tensor, inputs: int, outputs: int, mode: str) -> Tensor:
+    """`[B, outputs, inputs]`: the weights of Pillow's filters, which widen as they scale down."""
+    step_B11, start_B11 = (
+        value.view(-1, 1, 1) * inputs for value in (side_B / outputs, place_B * (1 - side_B))
+    )
+    centres_BO1 = start_B11 + step_B11 * (torch.arange(outputs, device=side_B.device)[:, None] + 0.5)
+    width_B11 = step_B11.clamp(min=1)
+    far = ((torch.arange(inputs, device=side_B.device) + 0.5) / width_B11 - centres_BO1 / width_B11).abs_()
+    if mode == "bilinear":
+        weights = far.neg_().add_(1).relu_()
+    else:
+        inner, outer = (1.5 * far - 2.5) * far**2 + 1, -0.5 * (far - 1) * (far - 2).clamp(max=0) ** 2
+        weights = torch.where(far < 1, inner, outer)
+    return weights.div_(weights.sum(-1, keepdim=True))
 
 
 def resized_crop(
     images_BCHW: Tensor, smallest: float, size: tuple[int, int], seeds_B: Tensor, mode: str = "bilinear"
 ) -> Tensor:
-    """torchvision's distribution of boxes, but with one resampling for the batch, and no sync."""
+    """torchvision's distribution of boxes and its antialiasing, but by two products for the whole batch."""
     height, width = images_BCHW.shape[2:]
-    area, ratio, x, y = uniform(seeds_B, RESIZED_CROP, (4, CROP_TRIES + 1)).unbind(1)
-    area, ratio = smallest + (1 - smallest) * area, ((2 * ratio - 1) * math.log(4 / 3)).exp() * height / width
+    area_BT, ratio_BT, x_B, y_B = _crop_tries(seeds_B, smallest)
+    ratio_BT = ratio_BT * height / width
     # Sides as shares of the image's. The first try that fits is taken, and the last is the whole image.
-    sides = torch.stack([area * ratio, area / ratio], -1).sqrt()
+    sides = torch.stack([area_BT * ratio_BT, area_BT / ratio_BT], -1).sqrt()
     sides[:, -1].fill_(1)
     first_B = (sides <= 1).all(-1).byte().argmax(1)
     wide_B, tall_B = sides.take_along_dim(first_B.view(-1, 1, 1), 1)[:, 0].unbind(1)
-
-    def axis(side_B: Tensor, place_B: Tensor, count: int) -> Tensor:
-        centres = (torch.arange(count, device=seeds_B.device) + 0.5) / count
-        return 2 * ((place_B * (1 - side_B))[:, None] + side_B[:, None] * centres) - 1
-
-    across, down = axis(wide_B, x[:, 0], size[1])[:, None, :], axis(tall_B, y[:, 0], size[0])[:, :, None]
-    grid = torch.stack(torch.broadcast_tensors(across, down), -1)
-    crops = F.grid_sample(images_BCHW.float(), grid, mode, padding_mode="border", align_corners=False)
+    across, down = (
+        _resampling(wide_B, x_B, width, size[1], mode),
+        _resampling(tall_B, y_B, height, size[0], mode),
+    )
+    crops = (down[:, None] @ images_BCHW.float()).flatten(1, 2).bmm(across.mT).unflatten(1, (-1, size[0]))
     return crops.round_().clamp_(0, 255).byte() if images_BCHW.dtype == torch.uint8 else crops
-
-
-def _beta_quantiles(alpha: float) -> Tensor:
-    from scipy.special import betaincinv
-
-    levels = (torch.arange(QUANTILES).numpy() + 0.5) / QUANTILES
-    return torch.from_numpy(betaincinv(alpha, alpha, levels)).float()
-
-
-def mixup(x: Tensor, own_B: Tensor) -> Tensor:
-    """Blends rows 2i and 2i + 1, each keeping the share `own_B` of itself."""
-    partners = x.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
-    return torch.lerp(partners, x, own_B.view(-1, *[1] * (x.ndim - 1)))
 
 
 class Augment:
     def __init__(self, config: DataConfig, info: DataInfo, device: torch.device | str = "cpu") -> None:
         """Uncompiled it also takes batches that are not on `device`."""
         self.config, self.info = config, info
-        self.shares = _beta_quantiles(config.mixup).to(device) if config.mixup else None
+        self.mix = Mix(config, len(info.classes), device) if config.mixup or config.cutmix else None
         self.randaugment = None
         if config.randaugment:
             # torchvision takes over a second to import.
@@ -123,23 +147,22 @@ class Augment:
             size = info.height, info.width
             self.randaugment = RandAugment(config.randaugment, config.magnitude, size, device)
 
-    def __call__(self, images: Tensor, labels: Tensor, seeds_B: Tensor) -> tuple[Tensor, Tensor]:
-        """Normalised images, and their labels. Mixup blends those too, with classes as probabilities."""
+    def pixels(self, images: Tensor, seeds_B: Tensor) -> Tensor:
+        """The part that comes before normalising."""
         config, info = self.config, self.info
-        if config.resized_crop:
-            images = resized_crop(
-                images, config.resized_crop, (info.height, info.width), seeds_B, info.interpolation
-            )
-        if config.crop:
-            images = random_crop(images, config.crop, seeds_B)
-        if config.flip:
-            images = random_flip(images, seeds_B)
-        if self.randaugment:
-            images = self.randaugment(images, seeds_B, RANDAUGMENT)
-        images = normalise(images, info)
-        if self.shares is None:
-            return images, labels
-        own_B = self.shares.to(images.device)[(uniform(seeds_B, MIXUP) * QUANTILES).long()]
-        if labels.ndim == 1 and not labels.is_floating_point():
-            labels = labels[:, None] == torch.arange(len(info.classes), device=labels.device)
-        return mixup(images, own_B), mixup(labels.float(), own_B)
+        if not (info.whole and config.resized_crop):
+            if config.resized_crop:
+                size = info.height, info.width
+                images = resized_crop(images, config.resized_crop, size, seeds_B, info.interpolation)
+            if config.crop:
+                images = random_crop(images, config.crop, seeds_B)
+            if config.flip:
+                images = random_flip(images, seeds_B)
+        return self.randaugment(images, seeds_B, RANDAUGMENT) if self.randaugment else images
+
+    def __call__(self, images: Tensor, labels: Tensor, seeds_B: Tensor) -> tuple[Tensor, Tensor]:
+        """Normalised images, and their labels. Mixing blends those too, with classes as probabilities."""
+        images = normalise(self.pixels(images, seeds_B), self.info)
+        if self.config.erase:
+            images = random_erasing(images, self.config.erase, seeds_B)
+        return self.mix(images, labels, seeds_B) if self.mix else (images, labels)

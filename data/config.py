@@ -1,14 +1,16 @@
 """The `data` section of a recipe. It imports nothing heavy, so that a mistake is reported at once."""
 
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from pmoe.address import Address
-from pmoe.section import LocalPath, Section
+from pmoe.section import LocalPath, Scale, Section
 
 DERIVED_TASKS = ("collage", "vehicles", "patterns")
 Interpolation = Literal["bilinear", "bicubic"]
+CropMode = Literal["center", "squash"]
+_Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
 class DataConfig(Section):
@@ -20,8 +22,8 @@ class DataConfig(Section):
 
     shards: Address = Address("digits")
     """Folder or URL with a manifest, or `digits` for the embedded digits."""
-    workers: int = Field(2, ge=0, le=256)
-    """Threads a rank that read ahead; 0 reads on demand. Raise it for JPEG shards."""
+    workers: int | None = Field(None, ge=0, le=256)
+    """Processes a rank that decode images; 0 reads on demand. Default: the rank's cores, up to 32."""
     cache_dir: LocalPath | None = None
     """Where a node's ranks share downloaded shards; by default under the temporary folder."""
     cache_gb: float = Field(20.0, gt=0, le=1e9)
@@ -61,9 +63,16 @@ class DataConfig(Section):
     resize: int | None = Field(None, gt=0, le=2048)
     """Scale the images to this side."""
     crop_pct: float | None = Field(None, ge=0.1, le=1)
-    """Keep this share of each side, around the centre. Default: a timm network's own, or else 1."""
+    """Keep this share of each side, around the centre. Default: a pretrained network's own; 0.875 for whole
+    photos with `resized_crop`; or else 1."""
+    crop_mode: CropMode | None = None
+    """`squash` first scales a whole photo to a square. Default: a pretrained network's, or `center`."""
     interpolation: Interpolation | None = None
     """`bilinear` or `bicubic`, for all scaling. Default: a timm network's own, or else `bilinear`."""
+    mean: Annotated[tuple[float, ...], _Listed] | None = None
+    """Of pixels in [0, 1], for all channels or for each. Default: a pretrained network's, or the data's."""
+    std: Annotated[tuple[Scale, ...], _Listed] | None = None
+    """Likewise. With 0.5 for both, inputs lie in [-1, 1]."""
     crop: int = Field(0, ge=0, le=2048)
     """Padding of the random crop; 0 is off."""
     resized_crop: float | None = Field(None, gt=0, le=1)
@@ -76,11 +85,15 @@ class DataConfig(Section):
     """Strength of those operations, out of 30."""
     mixup: float = Field(0.0, ge=0, le=100)
     """Alpha of mixup's Beta(alpha, alpha), often 0.2; 0 is off."""
+    cutmix: float = Field(0.0, ge=0, le=100)
+    """Likewise for CutMix, often 1. With both, each row takes one of the two."""
+    erase: float = Field(0.0, ge=0, le=1)
+    """Random erasing: the chance that a box of an image is replaced with noise, often 0.25."""
 
     @property
     def rows_together(self) -> int:
-        """Rows of a batch that must stay on one rank: mixup pairs rows 2i and 2i + 1."""
-        return 2 if self.mixup else 1
+        """Rows of a batch that must stay on one rank: mixup and CutMix pair rows 2i and 2i + 1."""
+        return 2 if self.mixup or self.cutmix else 1
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

@@ -1,4 +1,4 @@
-"""Image files as they would be in the shards, decoded ahead by other processes. Imports no torch."""
+"""Image files as evaluation reads them, decoded ahead by other processes. Imports no torch."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -8,25 +8,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pmoe.data.images import pixels, refuse_large
+from pmoe.data import images
+from pmoe.data.crops import centre_crop
 from pmoe.data.info import DataInfo
 from pmoe.errors import UserError
 
 AHEAD_BYTES = 256 * 2**20
 
 
-def _stored_shape(info: DataInfo) -> tuple[int, int, int]:
-    return info.channels, *(info.stored_size or (info.height, info.width))
+def unaugmented(data: bytes, name: str, info: DataInfo) -> np.ndarray:
+    """uint8 `[C, H, W]` in the `decoded_shape`."""
+    if not info.whole:
+        return images.pixels(data, name, info.decoded_shape, info.pixel_range)
+    return centre_crop(images.eight_bits(images.decode(data, name, info.scaled_size), info.pixel_range), info)
 
 
 def stored_pixels(path: str | Path, info: DataInfo) -> np.ndarray:
     """uint8 `[C, H, W]`."""
     try:
-        refuse_large(Path(path).stat().st_size, str(path))
+        images.refuse_large(Path(path).stat().st_size, str(path))
         data = Path(path).read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}); give the path of an image file") from None
-    return pixels(data, str(path), _stored_shape(info), info.pixel_range)
+    return unaugmented(data, str(path), info)
 
 
 class DecodedFiles(NamedTuple):
@@ -37,7 +41,7 @@ class DecodedFiles(NamedTuple):
 
 
 def _decode(paths: Sequence[str], info: DataInfo) -> DecodedFiles:
-    done = DecodedFiles([], np.empty((len(paths), *_stored_shape(info)), np.uint8), [])
+    done = DecodedFiles([], np.empty((len(paths), *info.decoded_shape), np.uint8), [])
     for path in paths:
         try:
             done.images[len(done.paths)] = stored_pixels(path, info)
@@ -54,7 +58,7 @@ class Decoder(Iterator[DecodedFiles]):
         self.pool, self.info = pool, info
         self.waiting = deque(paths[start : start + batch_size] for start in range(0, len(paths), batch_size))
         self.started: deque[Future[DecodedFiles]] = deque()
-        for _ in range(2 + AHEAD_BYTES // (batch_size * int(np.prod(_stored_shape(info))))):
+        for _ in range(2 + AHEAD_BYTES // (batch_size * int(np.prod(info.decoded_shape)))):
             self._start_one()
 
     def _start_one(self) -> None:

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from pmoe.data import jpeg
+from pmoe.data.jpeg import MAX_PIXELS
 from pmoe.errors import UserError
 
-MAX_PIXELS = 64_000_000
 MAX_BYTES = 256 * 2**20
 # Named, because Pillow would hand some other formats to outside programs.
 FORMATS = ("JPEG", "PNG", "PPM", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
@@ -32,7 +33,6 @@ UPRIGHT = {
 }
 HASHED_SIDE = 128
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-JPEG_SIGNATURE, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 Decoded = Image.Image | np.ndarray
 """An upright image, grey or RGB; or, if it is deeper than 8 bits, its values as `[height, width, ...]`."""
@@ -65,9 +65,9 @@ def decode(data: bytes, name: str, size: tuple[int, int] | None = None) -> Decod
         except (OSError, SyntaxError, ValueError):
             if data.startswith(PNG_SIGNATURE):
                 return _decode(_png_without_metadata(data), size)
-            if data.startswith(JPEG_SIGNATURE):
+            if data.startswith(jpeg.SIGNATURE):
                 # If only its end mark is missing, what follows the data makes no difference.
-                ended, padded = (_decode(data + tail + JPEG_END, size) for tail in (b"", b"U" * 64))
+                ended, padded = (_decode(data + tail + jpeg.END, size) for tail in (b"", b"U" * 64))
                 if np.array_equal(np.asarray(ended), np.asarray(padded)):
                     return ended
             raise
@@ -172,14 +172,26 @@ def content_hash(image: Decoded) -> int:
     return int.from_bytes(hashlib.sha256(str(values.shape).encode() + values.data).digest()[:8])
 
 
+def with_channels(image: Image.Image, channels: int) -> Image.Image:
+    mode = "L" if channels == 1 else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def channels_first(image: Image.Image) -> np.ndarray:
+    """uint8 `[channels, height, width]`, as a view in which each pixel's channels stay together."""
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
 def fit(image: Image.Image, shape: tuple[int, int, int]) -> np.ndarray:
     """The centre of the image, scaled to fill `shape`, as uint8 `[channels, height, width]`."""
     channels, height, width = shape
-    image = image.convert("L" if channels == 1 else "RGB")
+    image = with_channels(image, channels)
     if image.size != (width, height):
         image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
-    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+    return channels_first(image)
 
 
 def pixels(data: bytes, name: str, shape: tuple[int, int, int], pixel_range: PixelRange | None) -> np.ndarray:
+    if (plain := jpeg.decode_plain(data, shape[0], shape[1:])) is not None:
+        return plain.transpose(2, 0, 1)
     return fit(eight_bits(decode(data, name, shape[1:]), pixel_range), shape)

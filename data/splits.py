@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,12 +30,23 @@ class Split(ABC):
     in_memory = False
     """Whether reading is so quick that handing it to a thread would slow it."""
 
+    encoded = False
+    """Whether its images are files that must be decoded, which `locate` lets other processes do."""
+
     def __len__(self) -> int:
         return sum(self.sizes)
 
     @abstractmethod
     def read(self, ids: np.ndarray) -> Samples:
         """New arrays of the given samples, in the given order."""
+
+    def locate(self, ids: np.ndarray) -> Samples:
+        """For an `encoded` split: as `read`, but with each image's `sharded.PLACE` for its pixels."""
+        raise NotImplementedError
+
+    def remote_shards(self, ids: np.ndarray) -> list[Any]:
+        """The `lookahead.RemoteShard` of each that reading these would download."""
+        return []
 
     @abstractmethod
     def labels(self) -> np.ndarray:

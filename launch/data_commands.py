@@ -11,7 +11,7 @@ from pmoe.launch.options import add_workers_option, count, local_path
 if TYPE_CHECKING:
     from pmoe.data.shards.manifest import Manifest
 
-KINDS = ("digits", "mnist", "cifar10", "cifar100", "celeba", "folder")
+KINDS = ("digits", "mnist", "cifar10", "cifar100", "celeba", "imagenet", "folder", "parquet")
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
@@ -22,6 +22,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     prepare.add_argument("kind", choices=KINDS)
     prepare.add_argument(
         "--source", type=local_path, help="folder or archive; without it, CIFAR and MNIST are downloaded"
+    )
+    prepare.add_argument(
+        "--short-side", type=count(), metavar="N", help="store whole photos, shrunk to this; 256 for imagenet"
     )
     prepare.add_argument("--encoding", choices=("raw", "jpg"), help="default: raw up to 128 pixels, then jpg")
     amount = "images to set aside from training: a count, or a share below 1"
@@ -44,7 +47,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         metavar="PATTERN",
         help="folders or files to leave out",
     )
-    table = prepare.add_argument_group("labels from a table, for folder")
+    table = prepare.add_argument_group(
+        "labels from a table, for folder and imagenet; columns also for parquet"
+    )
     table.add_argument(
         "--labels",
         type=local_path,
@@ -87,12 +92,14 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     verify.set_defaults(run=_verify)
 
     for parser, default in (
-        (prepare, "64 for celeba and folder"),
-        (index, "the first image's, if all agree"),
+        (prepare, "the short side; 224 for imagenet; 64 for other image files"),
+        (index, "the images' own if all agree, or else 224"),
     ):
         parser.add_argument("--out", type=local_path, required=True, metavar="DIR", help="where to write")
         parser.add_argument(
-            "--size", type=count(), help=f"side to scale and centre-crop to; default: {default}"
+            "--size",
+            type=count(),
+            help=f"side of a model's input. Above 128, photos stay whole. Default: {default}",
         )
         parser.add_argument("--grey", action="store_true", help="keep one channel")
         parser.add_argument(
@@ -139,7 +146,8 @@ def _summary(manifest: "Manifest") -> str:
     channels, height, width = manifest.layout.shape
     kinds = {"classes": manifest.classes, "attributes": manifest.attributes}
     labels = ", ".join(f"{len(names)} {kind}" for kind, names in kinds.items() if names)
-    return f"{counts} images of {height}x{width}x{channels}, {labels}"
+    form = "whole photos, for inputs" if manifest.layout.whole else "images"
+    return f"{counts} {form} of {height}x{width}x{channels}, {labels}"
 
 
 def _prepare(args: argparse.Namespace) -> None:
@@ -147,7 +155,7 @@ def _prepare(args: argparse.Namespace) -> None:
     from pmoe.data.sources.labelled import TableOptions
 
     _clean_up_when_terminated()
-    names = ("encoding", "validation", "test", "class_level", "exclude", "shard_samples")
+    names = ("short_side", "encoding", "validation", "test", "class_level", "exclude", "shard_samples")
     options = _image_options(args) | {name: getattr(args, name) for name in names}
     labels = TableOptions(args.labels, args.file_column, args.label_column, args.label_kind)
     manifest = prepare(args.kind, args.out, args.source, labels=labels, **options)

@@ -2,12 +2,11 @@
 
 import argparse
 import math
-import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from pmoe.address import Address
+from pmoe.processes import cores
 
 
 def local_path(text: str) -> Path:
@@ -32,8 +31,7 @@ def positive(text: str) -> float:
 
 
 def add_workers_option(parser: argparse.ArgumentParser) -> None:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    parser.add_argument("--workers", type=count(), default=cores, help="processes; default: one a core")
+    parser.add_argument("--workers", type=count(), default=cores(), help="processes; default: one a core")
 
 
 def add_stored_options(parser: argparse.ArgumentParser, exports_too: bool = False) -> None:

@@ -19,6 +19,10 @@ class NotFinite(UserError):
     """If the next step's loss or gradient is what is not finite."""
 
 
+class WorkerKilled(UserError):
+    """A process was ended from outside, so the input is not at fault."""
+
+
 class Stopped(Exception):
     """A signal ended the work early, with nothing lost."""
 

@@ -13,10 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pmoe.errors import UserError
+from pmoe.errors import UserError, WorkerKilled
 
 NO_LOCKS = "PMOE_NO_LOCKS"
 STAGING = ".pmoe-partial"
+KEPT = "kept"
 # A new volume comes with the first, and file browsers leave the others.
 LITTER = {"lost+found", ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep"}
 UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
@@ -111,29 +112,49 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 @contextmanager
-def staged(folder: Path, kind: Output, last: str, replace: bool = False) -> Iterator[Path]:
+def staged(
+    folder: Path, kind: Output, last: str, replace: bool = False, resumable: bool = False
+) -> Iterator[Path]:
     """Claims the folder, and gives a hidden one whose files move into it on success, `last` last.
 
-    That is inside the folder, which may be a mount point that nothing can be renamed to.
+    That is inside the folder, which may be a mount point that nothing can be renamed to. If the work is
+    `resumable`, its sub-folder `KEPT` outlasts any failure for which the input is not to blame.
     """
     with claim(folder, kind):
         stage = folder / STAGING
+        keep, inherited = resumable, any((stage / KEPT).glob("*"))
         try:
             # What a killed command left.
-            shutil.rmtree(stage, ignore_errors=True)
-            stage.mkdir()
+            _clear(stage, keep)
+            (stage / KEPT if resumable else stage).mkdir(parents=True, exist_ok=True)
             yield stage
             files = sorted(filter(Path.is_file, stage.iterdir()), key=lambda file: file.name == last)
             if not replace:
                 refuse_to_replace(folder, [file.name for file in files])
             for file in files:
                 file.replace(folder / file.name)
+            keep = False
+        except UserError as error:
+            # A mistyped command must not cost what an earlier one did.
+            keep = keep and (inherited or isinstance(error, WorkerKilled))
+            raise
         except OSError as error:
             raise UserError(
                 f"cannot write to --out {folder} ({error}); free some space, or choose another folder"
             ) from None
         finally:
-            shutil.rmtree(stage, ignore_errors=True)
+            _clear(stage, keep)
+
+
+def _clear(stage: Path, keep: bool) -> None:
+    if not (keep and any((stage / KEPT).glob("*"))):
+        shutil.rmtree(stage, ignore_errors=True)
+        return
+    for path in (path for path in stage.iterdir() if path.name != KEPT):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
 
 
 def refuse_to_replace(folder: Path, names: list[str]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pmoe.data.augment import normalise, to_model_size
+from pmoe.data.augment import normalise
 from pmoe.engine.checkpoints.stored import StoredRun
 from pmoe.engine.training.task import evaluation_seeds, make_task
 
@@ -47,13 +47,9 @@ class Trained:
         return self.read(split, np.sort(ids))
 
     def read(self, split: str, ids: np.ndarray) -> Subset:
-        rows = self.dataset.splits[split].read(ids)
-        return Subset(
-            to_model_size(torch.from_numpy(rows.images), self.dataset.info),
-            torch.from_numpy(rows.labels).long(),
-            None if rows.key_patch is None else torch.from_numpy(rows.key_patch),
-            torch.from_numpy(ids),
-        )
+        batch = self.dataset.read(self.dataset.splits[split], ids)
+        key_patch = batch.key_patch if self.dataset.info.key_side else None
+        return Subset(batch.images, batch.labels.long(), key_patch, batch.ids)
 
     def batches(self, sample: Subset, size: int = BATCH) -> list[Inputs]:
         images, labels_B, ids_B = (

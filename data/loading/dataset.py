@@ -7,35 +7,46 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pmoe.data.augment import to_model_size
-from pmoe.data.config import DataConfig
+from pmoe import noise, processes
+from pmoe.data.augment import crop_draws, to_model_size
+from pmoe.data.config import DERIVED_TASKS, DataConfig
 from pmoe.data.digits import embedded_digits
 from pmoe.data.info import DataInfo, expecting
-from pmoe.data.loading import derived
-from pmoe.data.loading.order import BalancedOrder, Order
+from pmoe.data.loading import decoders, derived
+from pmoe.data.loading.lookahead import downloading_ahead
+from pmoe.data.loading.order import LANES, BalancedOrder, Order
 from pmoe.data.loading.selection import select
 from pmoe.data.loading.sharded import Sharded
 from pmoe.data.shards.storage import Storage
-from pmoe.data.splits import Split
+from pmoe.data.splits import Samples, Split
 from pmoe.errors import UserError
 from pmoe.plugins import is_object
 
 __all__ = ["Batch", "DataInfo", "Dataset", "open_dataset"]
 
 EVAL_READ_BYTES = 8 * 2**20
+EVAL_LANES = 2
+"""Evaluation reads one shard at a time, but faster than training does."""
+MOST_WORKERS = 32
+RAW_THREADS = 2
+PHOTO_CROP_PCT = 0.875
+"""The field's standard for evaluating a model that was trained on random resized crops."""
 
 
 class Batch(NamedTuple):
     """CPU tensors of b rows, pinned if this process uses CUDA."""
 
     images: Tensor
-    """`[b, C, H, W]` uint8, or float32 for `patterns`. A resized crop is given the stored size."""
+    """`[b, C, H, W]` uint8, or float32 for `patterns`. A resized crop of whole photos has been taken,
+    and any flip after it; that of other images is still to come, and they have the stored size."""
     labels: Tensor
     """`[b]` int64, or `[b, attributes]` of 0 and 1. -1 pads an evaluation batch, here and below."""
     ids: Tensor
@@ -50,12 +61,22 @@ class Batch(NamedTuple):
         return Batch(*(field.to(device, non_blocking=True) for field in self))
 
 
+class Block(NamedTuple):
+    """Some steps' rows, which are read at once: that makes for long reads and little Python."""
+
+    ids: np.ndarray
+    """`[steps, rows]`."""
+    first_step: int | None = None
+    """None in evaluation."""
+
+
 class Dataset:
     def __init__(
         self, config: DataConfig, seed: int, info: DataInfo, splits: dict[str, Split], fingerprint: str
     ) -> None:
         self.config, self.seed, self.splits, self.fingerprint = config, seed, splits, fingerprint
-        self.info = expecting(sized(info, config), {}, config)
+        standard = {"crop_pct": PHOTO_CROP_PCT} if info.whole and config.resized_crop else {}
+        self.info = expecting(sized(info, config), standard, config)
         if config.balance and (info.multi_label or not info.classes):
             raise UserError("data.balance needs one class an image; use train.class_weights=balanced")
         self.sample_bytes = max(i.channels * i.height * i.width for i in (info, self.info))
@@ -63,6 +84,10 @@ class Dataset:
     @property
     def counts(self) -> dict[str, int]:
         return {name: len(split) for name, split in self.splits.items()}
+
+    @property
+    def workers(self) -> int:
+        return min(processes.cores(), MOST_WORKERS) if self.config.workers is None else self.config.workers
 
     def preprocessed_as(self, info: DataInfo) -> Self:
         """The same data, with the mean, std and crop that some weights expect."""
@@ -72,7 +97,7 @@ class Dataset:
 
     def padding(self, split: str, rows: int) -> Batch:
         """An evaluation batch that holds no sample."""
-        return self.read(self.split(split), np.full(rows, -1), keep_size=False)
+        return self.read(self.split(split), np.full(rows, -1))
 
     def train_batches(
         self, batch_size: int, rows: Sequence[int], start_step: int
@@ -94,8 +119,8 @@ class Dataset:
                 yield (ids := order.window(step, list(rows)))
                 step += len(ids)
 
-        keep_size = bool(self.config.resized_crop and not self.info.padded)
-        return self._batches(split, windows(start_step), keep_size, start_step)
+        lanes = math.ceil(LANES * len(rows) / batch_size)
+        return self._batches(split, downloading_ahead(split, windows(start_step), lanes), rows, start_step)
 
     def eval_batches(
         self, split: str, batch_size: int, rank: int, world: int
@@ -106,34 +131,74 @@ class Dataset:
         mine = eval_share(count, rank, world)
         ids = np.append(mine, np.full(steps * batch_size - len(mine), -1)).reshape(steps, batch_size)
         together = max(1, EVAL_READ_BYTES // (batch_size * self.sample_bytes))
-        return self._batches(
-            samples, (ids[i : i + together] for i in range(0, steps, together)), keep_size=False
-        )
+        blocks = (ids[i : i + together] for i in range(0, steps, together))
+        return self._batches(samples, downloading_ahead(samples, blocks, EVAL_LANES), range(batch_size))
 
     def split(self, name: str) -> Split:
         if name not in self.splits:
             raise UserError(f"the data has no {name} split; it has {', '.join(self.splits)}")
         return self.splits[name]
 
-    def read(self, split: Split, ids: np.ndarray, keep_size: bool) -> Batch:
-        batch = _read(split, ids)
-        return batch if keep_size else batch._replace(images=to_model_size(batch.images, self.info))
+    def read(self, split: Split, ids: np.ndarray, training: bool = False) -> Batch:
+        """In this thread. Whole photos are cropped as for evaluation."""
+        return self._read(split, ids, training, partial(decoders.decode_here, self.info), None)
+
+    def _read(
+        self,
+        split: Split,
+        ids: np.ndarray,
+        training: bool,
+        decode: decoders.Decode,
+        draws: decoders.Draws | None,
+    ) -> Batch:
+        real = ids[ids >= 0]
+        if split.encoded:
+            located = split.locate(real)
+            rows = located._replace(images=decode(located.images, draws or [None] * len(real)))
+        else:
+            rows = split.read(real)
+        batch = _padded(rows, ids)
+        if training and self.config.resized_crop and not self.info.padded:
+            return batch
+        return batch._replace(images=to_model_size(batch.images, self.info))
+
+    def _crop_draws(self, block: Block, rows: Sequence[int]) -> decoders.Draws | None:
+        if block.first_step is None or not (self.info.whole and self.config.resized_crop):
+            return None
+        steps, rows_R = range(block.first_step, block.first_step + len(block.ids)), torch.tensor(rows)
+        return crop_draws(
+            torch.cat([noise.image_seeds(self.seed, step, rows_R) for step in steps]), self.config
+        )
 
     def _batches(
-        self, split: Split, blocks: Iterable[np.ndarray], keep_size: bool, first_step: int | None = None
+        self,
+        split: Split,
+        windows: Generator[np.ndarray, None, None],
+        rows: Sequence[int],
+        first_step: int | None = None,
     ) -> Generator[Batch, None, None]:
-        """Reads a block of `[steps, rows]` ids at once, which makes for long reads and little Python."""
+        """`windows` has the ids of these `rows`, as `[steps, rows]`."""
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
-        def load(block: np.ndarray) -> list[Batch]:
-            batch = self.read(split, block.ravel(), keep_size)
+        def load(block: Block) -> list[Batch]:
+            draws = self._crop_draws(block, rows)
+            batch = self._read(split, block.ids.ravel(), first_step is not None, decode, draws)
             if gpu is not None:
                 # Or every rank's threads would open a context on the first GPU.
                 with torch.cuda.device(gpu):
                     batch = Batch(*(field.pin_memory() for field in batch))
-            return list(map(Batch._make, zip(*(field.split(block.shape[1]) for field in batch), strict=True)))
+            return list(map(Batch._make, zip(*(field.split(len(rows)) for field in batch), strict=True)))
 
-        yield from _ahead(load, blocks, 0 if split.in_memory else self.config.workers)
+        steps, threads = None, 0
+        if split.encoded and self.workers:
+            # A block is at least a job, and enough are under way for each worker to have two.
+            job = decoders.job_rows(self.info)
+            steps = math.ceil(job / len(rows))
+            threads = 1 + math.ceil(2 * self.workers * job / (steps * len(rows)))
+        elif not split.in_memory:
+            threads = RAW_THREADS if self.config.workers is None else self.workers
+        with closing(windows), decoders.decoding(self.info, self.workers if split.encoded else 0) as decode:
+            yield from _ahead(load, _in_blocks(windows, first_step, steps), threads)
 
 
 def eval_share(count: int, rank: int, world: int) -> np.ndarray:
@@ -141,9 +206,17 @@ def eval_share(count: int, rank: int, world: int) -> np.ndarray:
     return np.arange(count * rank // world, count * (rank + 1) // world)
 
 
-def _read(split: Split, ids: np.ndarray) -> Batch:
+def _in_blocks(windows: Iterable[np.ndarray], first_step: int | None, steps: int | None) -> Iterator[Block]:
+    """Each of at most that many steps."""
+    for ids in windows:
+        for part in np.split(ids, range(steps, len(ids), steps)) if steps else [ids]:
+            yield Block(part, first_step)
+            first_step = None if first_step is None else first_step + len(part)
+
+
+def _padded(rows: Samples, ids: np.ndarray) -> Batch:
+    """`rows` are those of the ids that are not -1."""
     real = ids >= 0
-    rows = split.read(ids[real])
 
     def padded(field: np.ndarray | None, fill: int, *shape: int) -> Tensor:
         if field is None:
@@ -163,10 +236,8 @@ def _read(split: Split, ids: np.ndarray) -> Batch:
     )
 
 
-def _ahead(
-    load: Callable[[np.ndarray], list[Batch]], blocks: Iterable[np.ndarray], workers: int
-) -> Iterator[Batch]:
-    """Threads, not processes: the heavy calls release the GIL, and a launcher's signals cannot kill them."""
+def _ahead(load: Callable[[Block], list[Batch]], blocks: Iterable[Block], workers: int) -> Iterator[Batch]:
+    """Threads suffice, as they wait for decoders or make a few long calls that release the GIL."""
     if not workers:
         for block in blocks:
             yield from load(block)
@@ -206,7 +277,9 @@ def _stored(config: DataConfig) -> tuple[DataInfo, dict[str, Split], list[str], 
     storage = Storage(config)
     manifest = storage.manifest()
     described = manifest.model_dump(include={"classes", "mean", "std"})
-    info = DataInfo(**described, **manifest.layout.model_dump(exclude={"raw"}))
+    # What is to be padded or tiled needs a size of its own, and so is a photo's centre.
+    unused = {"raw", "whole"} if config.pad_to or config.task in DERIVED_TASKS else {"raw"}
+    info = DataInfo(**described, **manifest.layout.model_dump(exclude=unused))
     splits: dict[str, Split] = {
         name: Sharded(
             storage, shards, manifest.layout, manifest.hashes.get(name), manifest.attribute_tables.get(name)

@@ -10,6 +10,7 @@ import numpy as np
 from pmoe.data import holdout
 from pmoe.data.config import DERIVED_TASKS, DataConfig
 from pmoe.data.info import DataInfo
+from pmoe.data.loading.lookahead import RemoteShard
 from pmoe.data.shuffle import shuffled
 from pmoe.data.splits import Samples, Split, unpack_attributes
 from pmoe.errors import UserError
@@ -33,7 +34,7 @@ class Selected(Split):
     ) -> None:
         self.base, self.ids, self.hold = base, ids, hold
         self.own_labels, self.groups = labels[ids], None if groups is None else groups[ids]
-        self.in_memory = hold or base.in_memory
+        self.in_memory, self.encoded = hold or base.in_memory, base.encoded and not hold
         # What is held has no shards to keep to, so it is shuffled as a whole.
         self.sizes = (
             [len(ids)] if hold else np.diff(np.searchsorted(ids, np.cumsum([0, *base.sizes]))).tolist()
@@ -44,7 +45,15 @@ class Selected(Split):
         return self.base.read(self.ids).images
 
     def read(self, ids: np.ndarray) -> Samples:
-        images = self.held[ids] if self.hold else self.base.read(self.ids[ids]).images
+        return self._labelled(self.held[ids] if self.hold else self.base.read(self.ids[ids]).images, ids)
+
+    def locate(self, ids: np.ndarray) -> Samples:
+        return self._labelled(self.base.locate(self.ids[ids]).images, ids)
+
+    def remote_shards(self, ids: np.ndarray) -> list[RemoteShard]:
+        return [] if self.hold else self.base.remote_shards(self.ids[ids])
+
+    def _labelled(self, images: np.ndarray, ids: np.ndarray) -> Samples:
         return Samples(
             images, self.own_labels[ids].astype(np.int64), None if self.groups is None else self.groups[ids]
         )
@@ -115,7 +124,7 @@ def select(
                 (np.zeros_like(ids), ["any attribute"]) if multi_label else (labels[ids], info.classes)
             )
             ids = ids[_draw(strata, np.ones(len(names)), size, its_seed, names, f"the {name} split", key)]
-        small = len(ids) * info.channels * info.height * info.width <= HOLD_BYTES
+        small = len(ids) * info.channels * info.height * info.width <= HOLD_BYTES and not info.whole
         splits[name] = Selected(base, ids, labels, groups, hold=small and bool(size or spurious))
     return info, splits
 

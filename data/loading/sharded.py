@@ -1,17 +1,26 @@
 """A split that is read out of shards."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 
 import numpy as np
 
+from pmoe.data.loading.lookahead import DOWNLOADS, RemoteShard
 from pmoe.data.loading.order import LANES
 from pmoe.data.shards.manifest import HASH, ImageFormat, Shard, StoredFile
-from pmoe.data.shards.reader import OpenShard, read_index, read_table
+from pmoe.data.shards.reader import Extent, OpenShard, read_index, read_table
 from pmoe.data.shards.storage import Storage
 from pmoe.data.splits import Samples, Split
 
-DOWNLOADS = 8
+PLACE = np.dtype([("shard", object), ("sample", np.int64), ("extent", np.int64, len(Extent._fields))])
+"""Where an image file is."""
+
+
+def _places(shard: OpenShard, samples: np.ndarray) -> np.ndarray:
+    places = np.empty(len(samples), PLACE)
+    places["shard"], places["sample"], places["extent"] = shard, samples, shard.extents(samples)
+    return places
 
 
 class Sharded(Split):
@@ -24,7 +33,7 @@ class Sharded(Split):
         attributes: StoredFile | None,
     ) -> None:
         self.storage, self.shards, self.layout, self.hash_file = storage, shards, layout, hashes
-        self.attribute_file = attributes
+        self.attribute_file, self.encoded = attributes, not layout.raw
         self.sizes = [shard.count for shard in shards]
         self.firsts = np.cumsum([0, *self.sizes])
         self.remote = bool(storage.address(shards[0].tar.name).scheme)
@@ -32,14 +41,22 @@ class Sharded(Split):
         self.open = lru_cache(2 * LANES)(lambda number: OpenShard(storage, shards[number], layout))
 
     def read(self, ids: np.ndarray) -> Samples:
-        rows = Samples(np.empty((len(ids), *self.layout.shape), np.uint8), np.empty(len(ids), np.int64))
-        ascending = np.argsort(ids)
+        return self._gather(ids, np.empty((len(ids), *self.layout.shape), np.uint8), OpenShard.read)
+
+    def locate(self, ids: np.ndarray) -> Samples:
+        return self._gather(ids, np.empty(len(ids), PLACE), _places)
+
+    def _gather(
+        self, ids: np.ndarray, images: np.ndarray, take: Callable[[OpenShard, np.ndarray], np.ndarray]
+    ) -> Samples:
+        """Fills `images` with what `take` gives for each shard's share of the ids."""
+        labels, ascending = np.empty(len(ids), np.int64), np.argsort(ids)
         edges = np.searchsorted(ids[ascending], self.firsts)
 
         def fill(number: int) -> None:
-            places, shard = ascending[edges[number] : edges[number + 1]], self.open(number)
-            inside = ids[places] - self.firsts[number]
-            rows.images[places], rows.labels[places] = shard.read(inside), shard.records["label"][inside]
+            rows, shard = ascending[edges[number] : edges[number + 1]], self.open(number)
+            inside = ids[rows] - self.firsts[number]
+            images[rows], labels[rows] = take(shard, inside), shard.records["label"][inside]
 
         needed = np.flatnonzero(np.diff(edges)).tolist()
         if self.remote:
@@ -48,7 +65,13 @@ class Sharded(Split):
         else:
             for number in needed:
                 fill(number)
-        return rows
+        return Samples(images, labels)
+
+    def remote_shards(self, ids: np.ndarray) -> list[RemoteShard]:
+        if not self.remote:
+            return []
+        numbers = np.unique(np.searchsorted(self.firsts, ids, side="right") - 1)
+        return [RemoteShard(self.storage, self.shards[number]) for number in numbers]
 
     def labels(self) -> np.ndarray:
         return self._column("label")

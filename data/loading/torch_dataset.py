@@ -2,8 +2,7 @@
 
 import hashlib
 import itertools
-import signal
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -20,6 +19,7 @@ from pmoe.data.loading.torch_split import TorchSplit, generators_kept
 from pmoe.data.shuffle import random_bits, shuffled
 from pmoe.data.splits import Split
 from pmoe.errors import UserError
+from pmoe.processes import ignore_signals
 
 SPLITS = ("train", "validation", "test")
 PROBES = 256
@@ -28,50 +28,44 @@ GLIMPSE = 16
 """Samples of each split by which a resume knows the data."""
 
 
-def _ignore_signals(_: int) -> None:
-    """A launcher signals the workers too, and the job needs them until it has saved."""
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
-
-
 class _Reader(torch.utils.data.Dataset):
-    def __init__(self, dataset: Dataset, split: TorchSplit, keep_size: bool) -> None:
-        self.dataset, self.split, self.keep_size = dataset, split, keep_size
+    def __init__(self, dataset: Dataset, split: TorchSplit, training: bool) -> None:
+        self.dataset, self.split, self.training = dataset, split, training
 
     def __getitem__(self, request: tuple[int, np.ndarray]) -> Batch:
         self.split.seed, ids = request
         with generators_kept():
-            return self.dataset.read(self.split, ids, self.keep_size)
+            return self.dataset.read(self.split, ids, self.training)
 
 
 class TorchDataset(Dataset):
     """Read by `data.workers` processes, as such datasets are written for those and not for threads."""
 
     def _batches(
-        self, split: Split, blocks: Iterable[np.ndarray], keep_size: bool, first_step: int | None = None
+        self, split: Split, windows: Iterable[np.ndarray], rows: Sequence[int], first_step: int | None = None
     ) -> Generator[Batch, None, None]:
         assert isinstance(split, TorchSplit)
-        rows = (ids for block in blocks for ids in block)
+        steps = (ids for window in windows for ids in window)
         seeds = (
             itertools.repeat(0)
             if first_step is None
             else (noise.fold(self.seed, step) for step in itertools.count(first_step))
         )
         loader = DataLoader(
-            _Reader(self, split, keep_size),
+            _Reader(self, split, first_step is not None),
             batch_size=None,
-            sampler=zip(seeds, rows, strict=False),
-            num_workers=self.config.workers,
+            sampler=zip(seeds, steps, strict=False),
+            num_workers=self.workers,
             pin_memory=torch.cuda.is_initialized(),
-            worker_init_fn=_ignore_signals,
-            multiprocessing_context="fork" if self.config.workers else None,
+            worker_init_fn=lambda _: ignore_signals(),
+            multiprocessing_context="fork" if self.workers else None,
             generator=torch.Generator(),
         )
         batches = iter(loader)
         try:
             yield from batches
         finally:
-            if self.config.workers:
+            if self.workers:
                 batches._shutdown_workers()  # type: ignore[attr-defined]
 
 

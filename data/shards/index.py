@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,17 @@ from pmoe.data.config import DataConfig
 from pmoe.data.images import PixelRange
 from pmoe.data.shards import foreign, labels, manifest
 from pmoe.data.shards.download import allowed, download
-from pmoe.data.shards.manifest import HASH, MAX_SIDE, RECORD, ImageFormat, Manifest, Shard, StoredFile
+from pmoe.data.shards.manifest import (
+    HASH,
+    LARGEST_RAW_SIDE,
+    MAX_SIDE,
+    PHOTO_SIDE,
+    RECORD,
+    ImageFormat,
+    Manifest,
+    Shard,
+    StoredFile,
+)
 from pmoe.data.shards.survey import Findings, Say, check_options, survey
 from pmoe.data.shards.writer import Indexed, add_checksums, moments, write_manifest, write_table
 from pmoe.errors import UserError
@@ -34,14 +45,40 @@ class Reading(NamedTuple):
     label_field: str | None
 
 
+@dataclass
+class Forms:
+    """How some images are stored."""
+
+    sizes: set[tuple[int, int]] = field(default_factory=set)
+    """Heights and widths; of mixed ones, two."""
+    kinds: set[tuple[int, bool]] = field(default_factory=set)
+    """Channels, and whether it is raw."""
+    longest_short_side: int = 0
+
+    def add(self, other: "Forms") -> None:
+        self.sizes = set(sorted(self.sizes | other.sizes)[:2])
+        self.kinds |= other.kinds
+        self.longest_short_side = max(self.longest_short_side, other.longest_short_side)
+
+    def layout(self, size: int | None, grey: bool, pixel_range: PixelRange | None) -> ImageFormat:
+        channels = 1 if grey or all(own == 1 for own, _ in self.kinds) else 3
+        mixed = len(self.sizes) > 1 or max(min(self.sizes)) > MAX_SIDE
+        side = size or (min(self.longest_short_side, PHOTO_SIDE) if mixed else None)
+        height, width = (side, side) if side else min(self.sizes)
+        raw = self.kinds == {(channels, True)} and self.sizes == {(height, width)}
+        whole = not raw and (max(height, width) > LARGEST_RAW_SIDE or (mixed and not size))
+        return ImageFormat(
+            channels=channels, height=height, width=width, raw=raw, whole=whole, pixel_range=pixel_range
+        )
+
+
 class Scanned(NamedTuple):
     tar: StoredFile
     records: np.ndarray
     """Their labels are places in `seen`."""
     seen: dict[str, str]
     """Each label as it is written, with a sample to name."""
-    forms: dict[ImageFormat, str]
-    """Each way that an image is stored, likewise."""
+    forms: Forms
     moments: np.ndarray
     hashes: np.ndarray
     findings: Findings
@@ -81,11 +118,14 @@ def index(
                 partial(_scan, address, out, stage / f"{number}.download", reading, pixel_range)
                 for number, (_, address) in enumerate(shards)
             ]
-            return in_parallel(jobs, workers, "Indexing")
+            return list(in_parallel(jobs, workers, "Indexing"))
 
         scans, pixel_range = survey(scan_all, pixel_range, skip_damaged, say)
         _refuse_copies([address for _, address in shards], scans)
-        layout = _common({form: sample for scan in scans for form, sample in scan.forms.items()}, grey)
+        forms = Forms()
+        for scan in scans:
+            forms.add(scan.forms)
+        layout = forms.layout(size, grey, pixel_range)
         seen = {label: sample for scan in reversed(scans) for label, sample in scan.seen.items()}
         classes, places = labels.resolve(seen, listed, labels_are)
 
@@ -97,7 +137,6 @@ def index(
             )
             total = scan.moments[:, : layout.channels]
             splits[split].append(Indexed(shard, total, scan.hashes, scan.records["label"]))
-        layout = layout.model_copy(update={"pixel_range": pixel_range})
         return write_manifest(stage, splits, layout, classes, [], say)
 
 
@@ -141,8 +180,7 @@ def _scan(
         # Relative, so that the folder can be moved or served.
         name = str(path.relative_to(out.absolute()))
     size = (reading.size, reading.size) if reading.size else None
-    records, hashes, findings = [], [], Findings()
-    forms: dict[ImageFormat, str] = {}
+    records, hashes, findings, forms = [], [], Findings(), Forms()
     seen: dict[str, tuple[int, str]] = {}
     total = np.zeros((3, 1 if reading.grey else 3), np.int64)
     with path.open("rb") as file:
@@ -156,15 +194,9 @@ def _scan(
             except UserError as error:
                 findings.faults.append(str(error))
                 continue
-            width, height = size or image.size
-            if max(width, height) > MAX_SIDE:
-                raise UserError(f"{sample} is {width}x{height}, past the limit of {MAX_SIDE}; give --size")
-            raw = image.size == (width, height) and data.endswith(image.tobytes())
-            form = ImageFormat(channels=1 if image.mode == "L" else 3, height=height, width=width, raw=raw)
-            if form not in forms:
-                forms[form] = sample
-                _common(forms, reading.grey)
-            total += moments(images.fit(image, (total.shape[1], height, width)))
+            raw = image.size == (size or image.size) and data.endswith(image.tobytes())
+            forms.add(Forms({image.size[::-1]}, {(1 if image.mode == "L" else 3, raw)}, min(image.size)))
+            total += moments(images.fit(image, (total.shape[1], *(size or image.size[::-1]))))
             end = max(part.offset_data + part.size for part in members.values())
             place, _ = seen.setdefault(label, (len(seen), sample))
             records.append((end, member.offset_data, member.size, 0, place, 0))
@@ -184,17 +216,3 @@ def _refuse_copies(addresses: list[Address], scans: list[Scanned]) -> None:
             raise UserError(f"no image in {address} can be read; leave it out")
         if (first := firsts.setdefault(scan.tar.sha256, address)) != address:
             raise UserError(f"{first} and {address} are the same shard; give each shard once, in one split")
-
-
-def _common(forms: dict[ImageFormat, str], grey: bool) -> ImageFormat:
-    first = next(iter(forms))
-    for form, sample in forms.items():
-        if form.shape[1:] != first.shape[1:]:
-            raise UserError(
-                f"{forms[first]} is {first.width}x{first.height} but {sample} is {form.width}x{form.height}; "
-                "give --size to scale them all to one"
-            )
-    channels = 1 if grey else max(form.channels for form in forms)
-    return first.model_copy(
-        update={"channels": channels, "raw": all(f.raw and f.channels == channels for f in forms)}
-    )

@@ -12,6 +12,10 @@ from pmoe.section import Section, explain
 
 NAME = "manifest.json"
 MAX_SIDE = 2048
+LARGEST_RAW_SIDE = 128
+"""By default larger images are JPEG files, and whole."""
+PHOTO_SIDE = 224
+"""The usual size of a model's input, for whole photos."""
 
 
 # One record a sample. Its tar members end at `end`, and `crc` is the CRC-32 of the shard up to there,
@@ -57,6 +61,8 @@ class ImageFormat(Section):
     height: int = Field(gt=0, le=MAX_SIDE)
     width: int = Field(gt=0, le=MAX_SIDE)
     raw: bool
+    whole: bool = False
+    """Each photo has its own shape, and is cropped as it is read. The size is then the model's default."""
     pixel_range: tuple[float, float] | None = None
     """The values of images deeper than 8 bits that become black and white, if not the usual ones."""
 
@@ -95,7 +101,8 @@ class Manifest(Section):
             split: [(s.tar.sha256, s.index.sha256) for s in shards] for split, shards in self.splits.items()
         }
         # The range shows in the mean and std, and the tables follow from the tars.
-        later = {"splits": True, "hashes": True, "attribute_tables": True, "layout": {"pixel_range"}}
+        unset = {"pixel_range"} if self.layout.whole else {"pixel_range", "whole"}
+        later = {"splits": True, "hashes": True, "attribute_tables": True, "layout": unset}
         text = self.model_copy(update={"version": 1}).model_dump_json(exclude=later)  # type: ignore[arg-type]
         text += repr(sorted(sums.items()))
         return hashlib.sha256(text.encode()).hexdigest()

@@ -2,49 +2,34 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
+from pydantic import BaseModel
 
 from pmoe import folders
-from pmoe.address import Address
-from pmoe.data import holdout, images
+from pmoe.data import holdout
 from pmoe.data.images import PixelRange
-from pmoe.data.shards import manifest
-from pmoe.data.shards.download import download
-from pmoe.data.shards.manifest import ImageFormat, Manifest
-from pmoe.data.shards.survey import Findings, Say, check_options, survey
-from pmoe.data.shards.writer import encode, hashes_of, moments, write_manifest, write_shard
+from pmoe.data.shards import inputs, manifest
+from pmoe.data.shards.converting import Spool, Storing, convert, intact, spooled
+from pmoe.data.shards.manifest import LARGEST_RAW_SIDE, PHOTO_SIDE, ImageFormat, Manifest, Shard
+from pmoe.data.shards.resuming import once
+from pmoe.data.shards.survey import Say, check_options, survey
+from pmoe.data.shards.writer import Indexed, hashes_of, write_manifest, write_shard
 from pmoe.data.shuffle import shuffled
-from pmoe.data.sources import celeba, cifar, folder, labelled, mnist
-from pmoe.data.sources.files import File
 from pmoe.data.sources.labelled import TableOptions
+from pmoe.data.sources.lazy import Lazy, picked
 from pmoe.data.sources.source import Encoded, Sample, Source
 from pmoe.errors import UserError
 from pmoe.processes import in_parallel
 
-READERS: dict[str, Callable[[Path, Path], Source]] = {
-    "mnist": mnist.read,
-    "cifar10": partial(cifar.read, 10),
-    "cifar100": partial(cifar.read, 100),
-    "celeba": celeba.read,
-}
-DOWNLOADS = {"mnist": mnist.downloads(), "cifar10": cifar.downloads(10), "cifar100": cifar.downloads(100)}
-DOWNLOAD_RETRIES = 5
-LARGEST_RAW_SIDE = 128
+IMAGENET_SHORT_SIDE = 256
 SHARD_BYTES = 64 * 2**20
-FILES_A_JOB = 256
 SHARDS = folders.Output("shards", whole=True)
 
-
-class Converted(NamedTuple):
-    images: list[Encoded | None]
-    """None for a damaged one."""
-    findings: Findings
+Splits = dict[str, Sequence[Sample]]
 
 
 def prepare(
@@ -53,6 +38,7 @@ def prepare(
     source: Path | None = None,
     *,
     size: int | None = None,
+    short_side: int | None = None,
     grey: bool = False,
     pixel_range: PixelRange | None = None,
     skip_damaged: bool = False,
@@ -67,25 +53,17 @@ def prepare(
     say: Say = print,
 ) -> Manifest:
     """`validation` and `test` are counts or, below 1, shares of the training images."""
-    check_options(size, pixel_range)
-    if kind != "folder" and (class_level is not None or exclude):
-        raise UserError(f"--class-level and --exclude are for a folder of classes, not {kind}; drop them")
-    if labels.paths and (kind != "folder" or class_level is not None):
-        raise UserError(
-            "--labels is for `prepare folder`, and takes the place of class folders; drop the rest"
-        )
-    if not labels.paths and any(labels):
-        raise UserError(
-            "--file-column, --label-column and --label-kind describe a table; give it as --labels"
-        )
-    with folders.staged(out, SHARDS, last=manifest.NAME) as stage:
-        scratch = Path(tempfile.mkdtemp(dir=stage))
-        if labels.paths and source:
-            found = labelled.read(source, scratch, labels, exclude)
-        elif kind == "folder" and source:
-            found = folder.read(source, scratch, class_level, exclude)
-        else:
-            found = _read(kind, source, scratch)
+    check_options(size, pixel_range, short_side)
+    inputs.refuse_idle_options(kind, class_level, exclude, labels)
+    if short_side and encoding == "raw":
+        raise UserError("whole photos are stored as JPEG; drop --encoding raw, or give --size for squares")
+    if kind == "imagenet" and not (size or short_side or encoding == "raw"):
+        size, short_side = PHOTO_SIDE, IMAGENET_SHORT_SIDE
+    with folders.staged(out, SHARDS, last=manifest.NAME, resumable=True) as stage:
+        work = stage / folders.KEPT
+        if any(work.iterdir()):
+            say(f"Note: going on from what an interrupted command left in {out}.")
+        found = inputs.read(kind, source, Path(tempfile.mkdtemp(dir=stage)), class_level, exclude, labels)
         for note in found.notes:
             say(f"Note: {note}.")
         if test is None and "test" not in found.splits:
@@ -95,116 +73,143 @@ def prepare(
         for split in amounts.keys() & found.splits.keys():
             raise UserError(f"the source has a {split} split of its own; drop --{split}")
 
-        height, width = (size, size) if size else found.shape[1:]
-        raw = encoding == "raw" if encoding else max(height, width) <= LARGEST_RAW_SIDE
-        layout = ImageFormat(
-            channels=1 if grey or found.shape[0] == 1 else 3, height=height, width=width, raw=raw
-        )
-        splits, of_files = dict(found.splits), isinstance(found.splits["train"][0].image, File)
-        if of_files:
-            convert = partial(_convert_all, splits, layout, scratch, workers)
-            done, pixel_range = survey(convert, pixel_range, skip_damaged, say)
-            layout = layout.model_copy(update={"pixel_range": pixel_range})
-            splits = _with_images(splits, done)
-        for split, amount in amounts.items():
+        storing = _storing(found, size, short_side, grey, encoding)
+        if _has_pixels(found):
             # No image is ever added to a release, so there a share can be met exactly.
-            exact = amount if of_files or amount >= 1 else max(1, round(amount * len(splits["train"])))
-            _set_aside(splits, split, exact)
-        return write(found._replace(splits=splits), layout, stage, shard_samples, workers, say)
+            splits = dict(found.splits)
+            for split, amount in amounts.items():
+                count = amount if amount >= 1 else max(1, round(amount * len(splits["train"])))
+                _set_aside(splits, split, _held_out(splits["train"], split, count))
+        else:
+            splits, storing = _converted(
+                found.splits, amounts, storing, pixel_range, skip_damaged, work, workers, say
+            )
+        return write(found._replace(splits=splits), storing.layout, stage, shard_samples, workers, say, work)
+
+
+def _has_pixels(source: Source) -> bool:
+    return isinstance(source.splits["train"][0].image, np.ndarray)
+
+
+def _storing(
+    source: Source, size: int | None, short_side: int | None, grey: bool, encoding: str | None
+) -> Storing:
+    height, width = (side, side) if (side := size or short_side) else source.shape[1:]
+    large = max(height, width) > LARGEST_RAW_SIDE
+    raw = encoding == "raw" if encoding else not (large or short_side)
+    whole = not raw and bool(large or short_side) and not _has_pixels(source)
+    channels = 1 if grey or source.shape[0] == 1 else 3
+    layout = ImageFormat(channels=channels, height=height, width=width, raw=raw, whole=whole)
+    return Storing(layout, short_side or height)
+
+
+def _converted(
+    files: Mapping[str, Sequence[Sample]],
+    amounts: Mapping[str, float],
+    storing: Storing,
+    pixel_range: PixelRange | None,
+    skip_damaged: bool,
+    work: Path,
+    workers: int,
+    say: Say,
+) -> tuple[Splits, Storing]:
+    """Before any shard is written, as the images' contents decide their splits."""
+    spools: dict[str, list[Spool]] = {}
+
+    def convert_all(pixel_range: PixelRange | None) -> list[Spool]:
+        nonlocal storing
+        storing = storing._replace(layout=storing.layout.model_copy(update={"pixel_range": pixel_range}))
+        # A second pass, with another range, must not spoil the first for a command that goes on.
+        for split, samples in files.items():
+            prefix = work / (f"{split}-ranged" if pixel_range else split)
+            spools[split] = convert(samples, storing.for_split(split), prefix, workers)
+        return [spool for own in spools.values() for spool in own]
+
+    survey(convert_all, pixel_range, skip_damaged, say)
+    readable = {split: intact(own) for split, own in spools.items()}
+    for split in (split for split, ids in readable.items() if not len(ids)):
+        raise UserError(f"none of the {split} images can be read; check --source")
+    splits: Splits = {
+        split: picked(spooled(files[split], spools[split]), ids) for split, ids in readable.items()
+    }
+    originals: Splits = {"train": picked(files["train"], readable["train"])}
+    for split, amount in amounts.items():
+        taken = _held_out(splits["train"], split, amount)
+        _set_aside(splits, split, taken)
+        if storing.layout.whole:
+            _set_aside(originals, split, taken)
+            again = convert(originals[split], storing.for_split(split), work / f"{split}-set-aside", workers)
+            splits[split] = picked(spooled(originals[split], again), intact(again))
+    return splits, storing
+
+
+def _held_out(train: Sequence[Sample], split: str, amount: float) -> np.ndarray:
+    labels = np.fromiter((sample.label for sample in train), np.int32, len(train))
+    taken = holdout.by_content(hashes_of(train), labels, amount, split)
+    if taken.all():
+        raise UserError(f"--{split} {amount:g} leaves none of the {len(train):,} training images; lower it")
+    return taken
+
+
+def _set_aside(splits: Splits, split: str, taken: np.ndarray) -> None:
+    splits["train"], splits[split] = [
+        picked(splits["train"], np.flatnonzero(side)) for side in (~taken, taken)
+    ]
+
+
+class _Receipt(BaseModel):
+    shard: Shard
+    moments: list[list[int]]
+
+
+def _write_once(path: Path, samples: list[Sample], layout: ImageFormat, attributes: Sequence[str]) -> Indexed:
+    if not isinstance(samples[0].image, Encoded):
+        return write_shard(path, samples, layout, attributes)
+
+    def write() -> _Receipt:
+        done = write_shard(path, samples, layout, attributes)
+        return _Receipt(shard=done.shard, moments=done.moments.tolist())
+
+    receipt = once([path, path.with_suffix(".index")], (samples, layout, attributes), _Receipt, write)
+    return Indexed.of(receipt.shard, np.array(receipt.moments), samples)
 
 
 def write(
-    source: Source, layout: ImageFormat, out: Path, shard_samples: int | None, workers: int, say: Say = print
-) -> Manifest:
-    jobs = []
-    for split, samples in source.splits.items():
-        mixed = [samples[number] for number in shuffled(len(samples), 0)]
-        step = shard_samples or _shard_samples(len(samples), layout)
-        for number, first in enumerate(range(0, len(mixed), step)):
-            path = out / f"{split}-{number:06d}.tar"
-            jobs.append(
-                (split, partial(write_shard, path, mixed[first : first + step], layout, source.attributes))
-            )
-    done = list(zip(jobs, in_parallel([job for _, job in jobs], workers, "Writing"), strict=True))
-    shards = {split: [shard for (its, _), shard in done if its == split] for split in source.splits}
-    return write_manifest(out, shards, layout, source.classes, source.attributes, say)
-
-
-def _convert_all(
-    splits: dict[str, list[Sample]],
+    source: Source,
     layout: ImageFormat,
-    scratch: Path,
+    out: Path,
+    shard_samples: int | None,
     workers: int,
-    pixel_range: PixelRange | None,
-) -> list[Converted]:
-    """Before any shard is written, as the images' contents decide their splits."""
-    files = [sample.image for own in splits.values() for sample in own if isinstance(sample.image, File)]
-    step = min(FILES_A_JOB, math.ceil(len(files) / (4 * workers)))
-    jobs = [
-        partial(_convert, files[first : first + step], layout, pixel_range, scratch / f"{first}.images")
-        for first in range(0, len(files), step)
-    ]
-    return in_parallel(jobs, workers, "Decoding")
+    say: Say = print,
+    work: Path | None = None,
+) -> Manifest:
+    """The shards stay in `work` until all are written."""
+    parts: list[tuple[str, Path, np.ndarray]] = []
+    for split, samples in source.splits.items():
+        step, mixed = shard_samples or _shard_samples(samples, layout), shuffled(len(samples), 0)
+        for number, first in enumerate(range(0, len(mixed), step)):
+            parts.append((split, (work or out) / f"{split}-{number:06d}.tar", mixed[first : first + step]))
+
+    def job(number: int) -> partial[Indexed]:
+        split, path, ids = parts[number]
+        return partial(_write_once, path, list(picked(source.splits[split], ids)), layout, source.attributes)
+
+    shards: dict[str, list[Indexed]] = {split: [] for split in source.splits}
+    for (split, _, _), done in zip(
+        parts, in_parallel(Lazy(len(parts), job), workers, "Writing"), strict=True
+    ):
+        shards[split].append(done)
+    written = write_manifest(out, shards, layout, source.classes, source.attributes, say)
+    for _, path, _ in parts:
+        for file in (path, path.with_suffix(".index")):
+            file.replace(out / file.name)
+    return written
 
 
-def _convert(
-    files: list[File], layout: ImageFormat, pixel_range: PixelRange | None, spool: Path
-) -> Converted:
-    done = Converted([], Findings())
-    with spool.open("wb") as sink:
-        for file in files:
-            try:
-                image, content = done.findings.examine(file.read(), str(file), layout.shape[1:], pixel_range)
-            except UserError as error:
-                done.findings.faults.append(str(error))
-                done.images.append(None)
-                continue
-            pixels, start = images.fit(image, layout.shape), sink.tell()
-            size = sink.write(moments(pixels).tobytes() + encode(pixels, layout.raw))
-            done.images.append(Encoded(spool, start, size, content, str(file.name)))
-    return done
-
-
-def _with_images(splits: dict[str, list[Sample]], done: list[Converted]) -> dict[str, list[Sample]]:
-    converted = (image for part in done for image in part.images)
-    kept = {
-        split: [sample._replace(image=image) for sample in samples if (image := next(converted))]
-        for split, samples in splits.items()
-    }
-    for split in (split for split, samples in kept.items() if not samples):
-        raise UserError(f"none of the {split} images can be read; check --source")
-    return kept
-
-
-def _shard_samples(count: int, layout: ImageFormat) -> int:
+def _shard_samples(samples: Sequence[Sample], layout: ImageFormat) -> int:
     """Enough shards to share out over cores and ranks, and none so large that its download stalls a run."""
-    sample_bytes = 2048 + math.prod(layout.shape) // (1 if layout.raw else 5)
-    return min(max(count // 16 + 1, 128), max(1, SHARD_BYTES // sample_bytes))
-
-
-def _set_aside(splits: dict[str, list[Sample]], split: str, amount: float) -> None:
-    train = splits["train"]
-    taken = holdout.by_content(hashes_of(train), np.array([sample.label for sample in train]), amount, split)
-    if taken.all():
-        raise UserError(f"--{split} {amount:g} leaves none of the {len(train):,} training images; lower it")
-    splits["train"], splits[split] = ([train[i] for i in np.flatnonzero(side)] for side in (~taken, taken))
-
-
-def _read(kind: str, source: Path | None, scratch: Path) -> Source:
-    if kind == "digits":
-        if source:
-            raise UserError("the digits are embedded; drop --source, or prepare mnist")
-        return mnist.embedded()
-    if source:
-        return READERS[kind](source, scratch)
-    if kind not in DOWNLOADS:
-        raise UserError(f"{kind} cannot be downloaded; give its folder or archive as --source")
-    for url, md5 in DOWNLOADS[kind]:
-        name = url.rpartition("/")[2]
-        with (
-            (scratch / name).open("wb") as sink,
-            tqdm(desc=name, unit="B", unit_scale=True, disable=None) as bar,
-        ):
-            remedy = "download it by other means, and give it as --source"
-            download(Address(url), sink, DOWNLOAD_RETRIES, ("md5", md5), progress=bar.update, remedy=remedy)
-    return READERS[kind](scratch, scratch)
+    image_bytes = math.prod(layout.shape) // (1 if layout.raw else 5)
+    if layout.whole:
+        probes = [sample.image for sample in samples[:: len(samples) // 256 + 1]]
+        image_bytes = sum(image.size for image in probes if isinstance(image, Encoded)) // len(probes)
+    return min(max(len(samples) // 16 + 1, 128), max(1, SHARD_BYTES // (2048 + image_bytes)))

@@ -4,6 +4,9 @@ import hashlib
 import os
 import weakref
 import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,6 +17,23 @@ from pmoe.data.shards.storage import Storage
 from pmoe.errors import UserError
 
 TAR_BLOCK = 512
+
+
+class Extent(NamedTuple):
+    """All that another process needs to read one sample's image from an open shard."""
+
+    start: int
+    end: int
+    crc_before: int
+    crc: int
+    offset: int
+    size: int
+
+    def image_file(self, descriptor: int) -> bytes | None:
+        """None if the sample is damaged."""
+        data = os.pread(descriptor, self.end - self.start, self.start)
+        first = self.offset - self.start
+        return data[first : first + self.size] if zlib.crc32(data, self.crc_before) == self.crc else None
 
 
 def read_table(storage: Storage, table: StoredFile, count: int, dtype: np.dtype) -> np.ndarray:
@@ -34,7 +54,7 @@ def read_index(storage: Storage, shard: Shard) -> np.ndarray:
 class OpenShard:
     def __init__(self, storage: Storage, shard: Shard, layout: ImageFormat) -> None:
         self.storage, self.shard, self.layout = storage, shard, layout
-        self.address = storage.address(shard.tar.name)
+        self.address, self.path = storage.address(shard.tar.name), str(storage.local_path(shard.tar))
         self.records = read_index(storage, shard)
         self.bounds = np.concatenate([[0], self.records["end"]], dtype=np.int64)
         self.crcs = np.concatenate([[0], self.records["crc"]], dtype=np.int64)
@@ -51,6 +71,9 @@ class OpenShard:
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         """The images of ascending ids. Each run of neighbours is one read."""
+        if not self.layout.raw:
+            decode = partial(images.pixels, shape=self.layout.shape, pixel_range=self.layout.pixel_range)
+            return np.stack([self.decoded(sample, decode) for sample in ids.tolist()])
         breaks = np.flatnonzero(np.diff(ids) != 1)
         firsts, lasts = ids[np.append(0, breaks + 1)], ids[np.append(breaks, -1)]
         data = b"".join(map(self._run, firsts.tolist(), (lasts + 1).tolist()))
@@ -61,18 +84,25 @@ class OpenShard:
             + records["offset"]
             + records["size"]
         )
-        channels, height, width = shape = self.layout.shape
-        if self.layout.raw:
-            size = channels * height * width
-            flat = sliding_window_view(np.frombuffer(data, np.uint8), size)[ends - size]
-            return flat.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
-        decoded = np.empty((len(ids), *shape), np.uint8)
-        for row, (start, end) in enumerate(zip(ends - records["size"], ends, strict=True)):
-            try:
-                decoded[row] = images.pixels(data[start:end], "the image", shape, self.layout.pixel_range)
-            except UserError as error:
-                raise UserError(f"{self._name(ids[row])}: {error}") from None
-        return decoded
+        channels, height, width = self.layout.shape
+        size = channels * height * width
+        flat = sliding_window_view(np.frombuffer(data, np.uint8), size)[ends - size]
+        return flat.reshape(-1, height, width, channels).transpose(0, 3, 1, 2)
+
+    def extents(self, ids: np.ndarray) -> np.ndarray:
+        """A row of an `Extent`'s fields for each."""
+        records = self.records[ids]
+        fields = self.bounds[ids], records["end"], self.crcs[ids], *(records[n] for n in Extent._fields[3:])
+        return np.stack(fields, 1)
+
+    def decoded(self, sample: int, decode: Callable[[bytes, str], np.ndarray]) -> np.ndarray:
+        """`decode` takes an image file and its name. Any fault names the sample."""
+        first = self.records["offset"][sample] - self.bounds[sample]
+        data = self._run(sample, sample + 1)[first : first + self.records["size"][sample]]
+        try:
+            return decode(data, "the image")
+        except UserError as error:
+            raise UserError(f"{self._name(sample)}: {error}") from None
 
     def _bytes(self, start: int, end: int) -> bytes:
         try:

@@ -5,6 +5,7 @@ import io
 import os
 import stat
 import tempfile
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -55,10 +56,18 @@ class Storage:
             )
         return self.folder.child(name)
 
-    def open(self, file: StoredFile) -> BinaryIO:
+    def local_path(self, file: StoredFile) -> Path:
+        """For a remote file that is its place in the cache, which it may not be in."""
+        address = self.address(file.name)
+        return self.cache / f"{file.sha256}.shard" if address.scheme else Path(address)
+
+    def open(self, file: StoredFile, progress: Callable[[int], object] = int) -> BinaryIO:
         address = self.address(file.name)
         try:
-            return self._cached(address, file) if address.scheme else Path(address).open("rb", buffering=0)
+            if not address.scheme:
+                return Path(address).open("rb", buffering=0)
+            # At first with no lock, which another file's download may be holding.
+            return self._from_cache(file) or self._downloaded(address, file, progress)
         except OSError as error:
             remedy = "check data.cache_dir" if address.scheme else "copy or prepare it again"
             raise UserError(f"cannot open {address} ({error}); {remedy}") from None
@@ -68,7 +77,7 @@ class Storage:
         if self.address(file.name).scheme:
             # Or another thread could list it as it makes room, and then miss it.
             with FileLock(self.cache / "evict.lock"):
-                (self.cache / f"{file.sha256}.shard").unlink(missing_ok=True)
+                self.local_path(file).unlink(missing_ok=True)
 
     @cached_property
     def cache(self) -> Path:
@@ -82,30 +91,35 @@ class Storage:
                 raise UserError(f"the cache {folder} belongs to another user; set another data.cache_dir")
         return folder
 
-    def _cached(self, url: Address, file: StoredFile) -> BinaryIO:
+    def _from_cache(self, file: StoredFile) -> BinaryIO | None:
+        path = self.local_path(file)
+        with contextlib.suppress(FileNotFoundError):
+            # A node that lost power may have left it short.
+            if path.stat().st_size == file.bytes:
+                os.utime(path)
+                return path.open("rb", buffering=0)
+        return None
+
+    def _downloaded(self, url: Address, file: StoredFile, progress: Callable[[int], object]) -> BinaryIO:
         if file.bytes > self.cache_bytes:
             raise UserError(
                 f"{url} has {file.bytes:,} bytes, more than "
                 f"data.cache_gb={self.cache_bytes / 1e9:g} holds; raise that"
             )
-        path = self.cache / f"{file.sha256}.shard"
         # Locks are shared by prefix, so that their number is bounded and none is ever deleted.
         with FileLock(self.cache / f"{file.sha256[:2]}.lock"):
-            with contextlib.suppress(FileNotFoundError):
-                # A node that lost power may have left it short.
-                if path.stat().st_size == file.bytes:
-                    os.utime(path)
-                    return path.open("rb", buffering=0)
+            if cached := self._from_cache(file):
+                return cached
             # What a killed download leaves is overwritten by the next one under this lock.
             partial = self.cache / f"{file.sha256[:2]}.partial"
             try:
                 with partial.open("wb") as sink:
-                    download(url, sink, self.retries, ("sha256", file.sha256), file.bytes)
+                    download(url, sink, self.retries, ("sha256", file.sha256), file.bytes, progress)
                 # Opened first: another rank may evict it as soon as it has its name.
                 opened = partial.open("rb", buffering=0)
                 with FileLock(self.cache / "evict.lock"):
                     self._make_room(file.bytes)
-                    partial.replace(path)
+                    partial.replace(self.local_path(file))
             finally:
                 partial.unlink(missing_ok=True)
             return opened

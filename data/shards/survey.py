@@ -5,8 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
+from pydantic import BaseModel
 
-from pmoe.data import images
+from pmoe.data import images, jpeg
 from pmoe.data.images import PixelRange
 from pmoe.data.shards.manifest import MAX_SIDE
 from pmoe.errors import UserError
@@ -27,12 +28,11 @@ class Extremes(NamedTuple):
     floats: bool
 
 
-class Findings:
+class Findings(BaseModel):
     """Of one job's images."""
 
-    def __init__(self) -> None:
-        self.faults: list[str] = []
-        self.extremes: list[Extremes] = []
+    faults: list[str] = []
+    extremes: list[Extremes] = []
 
     def examine(
         self, data: bytes, name: str, size: tuple[int, int] | None, pixel_range: PixelRange | None
@@ -47,7 +47,7 @@ class Findings:
                 self.extremes.append(
                     Extremes(values.min().item(), values.max().item(), image.dtype.kind == "f")
                 )
-        elif size and data.startswith(images.JPEG_SIGNATURE) and min(image.size) >= 4 * max(size):
+        elif size and data.startswith(jpeg.SIGNATURE) and min(image.size) >= 4 * max(size):
             # As training and `predict` decode it.
             image = images.decode(data, name, size)
         return images.eight_bits(image, pixel_range), content
@@ -58,9 +58,10 @@ class Surveyed(Protocol):
     def findings(self) -> Findings: ...
 
 
-def check_options(size: int | None, pixel_range: PixelRange | None) -> None:
-    if size and size > MAX_SIDE:
-        raise UserError(f"--size {size} is past the limit of {MAX_SIDE}; lower it")
+def check_options(size: int | None, pixel_range: PixelRange | None, short_side: int | None = None) -> None:
+    for option, side in (("--size", size), ("--short-side", short_side)):
+        if side and side > MAX_SIDE:
+            raise UserError(f"{option} {side} is past the limit of {MAX_SIDE}; lower it")
     if pixel_range and not -np.inf < pixel_range[0] < pixel_range[1] < np.inf:
         raise UserError(
             "--range needs the value for black, then a larger one for white, as in --range 0 4095"

@@ -38,6 +38,15 @@ class Indexed(NamedTuple):
     hashes: np.ndarray
     labels: np.ndarray
     attributes: Sequence[int] = ()
+    """Each image's bits, unless none has any."""
+
+    @classmethod
+    def of(cls, shard: Shard, moments: np.ndarray, samples: Sequence[Sample]) -> "Indexed":
+        labels, bits = (
+            np.array([sample.label for sample in samples], np.int32),
+            [s.attributes for s in samples],
+        )
+        return cls(shard, moments, hashes_of(samples), labels, bits if any(bits) else ())
 
 
 def moments(pixels: np.ndarray) -> np.ndarray:
@@ -46,7 +55,9 @@ def moments(pixels: np.ndarray) -> np.ndarray:
     return np.array([[values.shape[1]] * len(values), values.sum(1), np.einsum("cp,cp->c", values, values)])
 
 
-def write_shard(path: Path, samples: list[Sample], layout: ImageFormat, attributes: Sequence[str]) -> Indexed:
+def write_shard(
+    path: Path, samples: Sequence[Sample], layout: ImageFormat, attributes: Sequence[str]
+) -> Indexed:
     records, total = np.zeros(len(samples), RECORD), np.zeros((3, layout.channels), np.int64)
     ending = "jpg" if not layout.raw else "pgm" if layout.channels == 1 else "ppm"
     end = 0
@@ -74,9 +85,7 @@ def write_shard(path: Path, samples: list[Sample], layout: ImageFormat, attribut
             records[number] = (end, offset, len(members[ending]), bits, sample.label, 0)
     stored = add_checksums(path, path.name, records)
     shard = Shard(count=len(records), tar=stored, index=write_table(path.with_suffix(".index"), records))
-    return Indexed(
-        shard, total, hashes_of(samples), records["label"], [sample.attributes for sample in samples]
-    )
+    return Indexed.of(shard, total, samples)
 
 
 def hashes_of(samples: Sequence[Sample]) -> np.ndarray:
@@ -85,7 +94,7 @@ def hashes_of(samples: Sequence[Sample]) -> np.ndarray:
             return image.hash
         return images.content_hash(np.moveaxis(image, 0, 2) if len(image) > 1 else image[0])  # type: ignore
 
-    return np.array([of(sample.image) for sample in samples], HASH)
+    return np.fromiter((of(sample.image) for sample in samples), HASH, len(samples))
 
 
 def add_checksums(tar: Path, name: str, records: np.ndarray) -> StoredFile:
@@ -147,7 +156,11 @@ def write_manifest(
 
 def _attribute_bytes(shards: list[Indexed], count: int) -> np.ndarray:
     width = count // 8 + 1
-    data = b"".join(bits.to_bytes(width, "little") for done in shards for bits in done.attributes)
+    data = b"".join(
+        b"".join(bits.to_bytes(width, "little") for bits in done.attributes)
+        or bytes(width * done.shard.count)
+        for done in shards
+    )
     return np.frombuffer(data, np.uint8).reshape(-1, width)
 
 

@@ -13,7 +13,7 @@ LIST_ENDINGS = (".txt", ".csv", ".tsv")
 
 
 def read(path: Path, scratch: Path) -> Source:
-    files = list_files(path, scratch)
+    files = list(list_files(path, scratch))
     attribute_file, *copies = _lists(files, path, "list_attr_celeba")
     names, marks, notes = read_attributes(attribute_file)
     _refuse_differing(

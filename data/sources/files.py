@@ -1,5 +1,7 @@
 """A folder or an archive as one list of files, so that no source cares which it was given."""
 
+import bisect
+import itertools
 import os
 import re
 import shutil
@@ -7,20 +9,24 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+import numpy as np
+
 from pmoe.data.images import refuse_html, refuse_large
+from pmoe.data.sources.lazy import Lazy
 from pmoe.errors import UserError
 
 ARCHIVE_FAULTS = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, RuntimeError)
 ARCHIVE_ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz")
 LITTER = ("__macosx", "thumbs.db", "desktop.ini")
 ZIP_UTF8_FLAG = 0x800
+TOP = PurePosixPath()
 OTHER_FORMATS = {
-    b"PAR1": "a Parquet file",
     b"ARROW1": "an Arrow file",
     b"\xff\xff\xff\xff": "an Arrow file",
     b"\x89HDF": "an HDF5 file",
@@ -66,25 +72,79 @@ class File(NamedTuple):
         refuse_html(data, str(self))
         return data
 
+    def stamp(self) -> object:
+        """Changes when its content may have."""
+        with suppress(OSError):
+            return str(self.name), stamp_of(
+                self.source / self.name if self.unpacked == self.source else self.source
+            )
+        return None
 
-def list_files(source: Path, scratch: Path) -> list[File]:
+
+def stamp_of(path: Path) -> tuple[str, int, int]:
+    status = path.stat()
+    return str(path.absolute()), status.st_size, status.st_mtime_ns
+
+
+class Siblings(NamedTuple):
+    """Some files of one folder."""
+
+    folder: PurePosixPath
+    packed_names: np.ndarray
+    """As bytes, in a small part of the memory that strings would take."""
+
+    @classmethod
+    def of(cls, folder: PurePosixPath, names: Iterable[str]) -> "Siblings":
+        return cls(folder, np.array(list(map(os.fsencode, names)), "S"))
+
+    @property
+    def size(self) -> int:
+        return len(self.packed_names)
+
+    def names(self) -> Iterator[str]:
+        return map(os.fsdecode, self.packed_names)
+
+
+class Files(Lazy[File]):
+    """Those of one source. `members` has the zip's spelling of each name that it spells otherwise."""
+
+    def __init__(
+        self, source: Path, unpacked: Path | None, groups: Iterable[Siblings], members: Mapping[str, str]
+    ) -> None:
+        self.source, self.unpacked, self.members = source, unpacked, members
+        self.groups = [group for group in groups if group.size]
+        self.starts = [0, *itertools.accumulate(group.size for group in self.groups)]
+        super().__init__(self.starts[-1], self._file)
+
+    def _file(self, number: int) -> File:
+        at = bisect.bisect(self.starts, number) - 1
+        name = self.groups[at].folder / os.fsdecode(self.groups[at].packed_names[number - self.starts[at]])
+        return File(
+            name, self.source, self.unpacked, "" if self.unpacked else self.members.get(str(name), str(name))
+        )
+
+    def only(self, groups: Iterable[Siblings]) -> "Files":
+        return Files(self.source, self.unpacked, groups, self.members)
+
+    def where(self, keep: Callable[[PurePosixPath, str], bool]) -> "Files":
+        """`keep` is given a file's folder and name."""
+        return self.only(
+            Siblings.of(group.folder, (name for name in group.names() if keep(group.folder, name)))
+            for group in self.groups
+        )
+
+
+def list_files(source: Path, scratch: Path) -> Files:
     """Sorted, and without what operating systems leave behind. A tar is unpacked under `scratch`."""
     try:
         if source.is_dir():
-            files = [File(name, source, source) for name in _walk(source)]
-        elif source.suffix.lower() == ".zip":
-            with zipfile.ZipFile(source) as archive:
-                members = {_zip_name(member): member.filename for member in archive.infolist()}
-            files = [
-                File(PurePosixPath(name), source, None, member)
-                for name, member in members.items()
-                if name and not name.endswith("/")
-            ]
-        else:
-            unpacked = Path(tempfile.mkdtemp(dir=scratch))
-            with tarfile.open(source) as tar:
-                tar.extractall(unpacked, filter="data")
-            files = [File(name, source, unpacked) for name in _walk(unpacked)]
+            return Files(source, source, _walk(source), {})
+        if source.suffix.lower() == ".zip":
+            return _zip_files(source)
+        unpacked = Path(tempfile.mkdtemp(dir=scratch))
+        with tarfile.open(source) as tar:
+            tar.extractall(unpacked, filter="data")
+        return Files(source, unpacked, _walk(unpacked), {})
     except (FileNotFoundError, PermissionError) as error:
         raise UserError(f"cannot read {error.filename} ({error.strerror}); check --source") from None
     except ARCHIVE_FAULTS as error:
@@ -95,9 +155,20 @@ def list_files(source: Path, scratch: Path) -> list[File]:
             f"{source} is not a folder, or a whole and safe zip or tar archive "
             f"({str(error).splitlines()[0].rstrip(':')}); download it again, or give the unpacked folder"
         ) from None
-    return sorted(
-        (file for file in files if not any(map(_is_litter, file.name.parts))), key=lambda f: f.name.parts
-    )
+
+
+def _zip_files(source: Path) -> Files:
+    with zipfile.ZipFile(source) as archive:
+        named = ((_zip_name(member), member.filename) for member in archive.infolist())
+        members = {
+            str(PurePosixPath(name)): spelt for name, spelt in named if name and not name.endswith("/")
+        }
+    paths = sorted(parts for name in members if not any(map(_is_litter, parts := name.split("/"))))
+    groups = [
+        Siblings.of(PurePosixPath(*folder), (parts[-1] for parts in inside))
+        for folder, inside in itertools.groupby(paths, lambda parts: parts[:-1])
+    ]
+    return Files(source, None, groups, {name: spelt for name, spelt in members.items() if name != spelt})
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:
@@ -112,6 +183,8 @@ def _zip_name(member: zipfile.ZipInfo) -> str:
 def refuse_other_format(start: bytes, name: str) -> None:
     """For a file that is not the archive that was expected, by its first bytes."""
     refuse_html(start, name)
+    if start.startswith(b"PAR1"):
+        raise UserError(f"{name} is a Parquet file; give it to `pmoe data prepare parquet` as --source")
     if kind := next((kind for mark, kind in OTHER_FORMATS.items() if start.startswith(mark)), None):
         raise UserError(
             f"{name} is {kind}, which pmoe does not read as a data set; put the images in a folder for each "
@@ -119,7 +192,7 @@ def refuse_other_format(start: bytes, name: str) -> None:
         )
 
 
-def nested_files(archive: File, scratch: Path) -> list[File]:
+def nested_files(archive: File, scratch: Path) -> Files:
     """Of an archive that is itself in a folder or an archive."""
     if archive.unpacked:
         return list_files(archive.unpacked / archive.name, scratch)
@@ -136,7 +209,7 @@ def nested_files(archive: File, scratch: Path) -> list[File]:
     return list_files(copy, scratch)
 
 
-def find(files: list[File], *names: str) -> File | None:
+def find(files: Iterable[File], *names: str) -> File | None:
     """The file with the first of these lower-case names that any has, at any depth."""
     for name in names:
         if found := [file for file in files if file.name.name.lower() == name]:
@@ -146,7 +219,7 @@ def find(files: list[File], *names: str) -> File | None:
     return None
 
 
-def require(files: list[File], source: Path, *names: str) -> File:
+def require(files: Iterable[File], source: Path, *names: str) -> File:
     if file := find(files, *names):
         return file
     raise UserError(
@@ -158,14 +231,14 @@ def _is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in LITTER
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> list[PurePosixPath]:
-    if (real := folder.resolve()) in above:
-        raise UserError(f"{folder} is a link to a folder that holds it; remove the link")
-    names = []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if not entry.is_dir():
-                names.append(PurePosixPath(entry.name))
-            elif not _is_litter(entry.name):
-                names += [entry.name / name for name in _walk(folder / entry.name, (*above, real))]
-    return names
+def _walk(root: Path, folder: PurePosixPath = TOP, above: tuple[Path, ...] = ()) -> Iterator[Siblings]:
+    if (real := (root / folder).resolve()) in above:
+        raise UserError(f"{root / folder} is a link to a folder that holds it; remove the link")
+    with os.scandir(root / folder) as entries:
+        found = sorted((entry.name, entry.is_dir()) for entry in entries if not _is_litter(entry.name))
+    for is_folder, alike in itertools.groupby(found, lambda entry: entry[1]):
+        if is_folder:
+            for name, _ in alike:
+                yield from _walk(root, folder / name, (*above, real))
+        else:
+            yield Siblings.of(folder, (name for name, _ in alike))

@@ -8,12 +8,15 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from collections.abc import Set as AbstractSet
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+import numpy as np
+
 from pmoe.data.images import ENDINGS
-from pmoe.data.sources.files import File, list_files
-from pmoe.data.sources.source import Sample, Source, numbered, split_named
+from pmoe.data.sources.files import Files, Siblings, list_files
+from pmoe.data.sources.source import Source, numbered, split_named
 from pmoe.data.sources.tables import is_image
 from pmoe.errors import UserError
 
@@ -23,71 +26,82 @@ LABEL_FILES = (".txt", ".csv", ".tsv", ".json", ".xml", ".xlsx", ".mat")
 
 
 class Placed(NamedTuple):
-    file: File
+    files: Siblings
     folders: tuple[str, ...]
     """Those that are still to be explained."""
 
 
-def image_files(path: Path, scratch: Path, exclude: Sequence[str] = ()) -> tuple[list[File], list[File]]:
+def image_files(path: Path, scratch: Path, exclude: Sequence[str] = ()) -> tuple[Files, Files]:
     """Those that are named as images, and the others."""
-    files: list[File] = []
-    others: list[File] = []
-    for file in _without(list_files(path, scratch), exclude):
-        (files if is_image(file.name.name) else others).append(file)
-    if not files:
+    every = _without(list_files(path, scratch), exclude)
+    if not (files := every.where(lambda _, name: is_image(name))):
+        if any(file.name.suffix == ".parquet" for file in every):
+            raise UserError(f"{path} holds Parquet files; give it to `pmoe data prepare parquet`")
         raise UserError(f"{path} holds no file ending in {', '.join(sorted(ENDINGS))}; check the folder")
-    return files, others
+    return files, every.where(lambda _, name: not is_image(name))
 
 
-def with_test_split(splits: dict[str, list[Sample]], notes: list[str]) -> dict[str, list[Sample]]:
+def with_test_split[Samples](splits: dict[str, Samples], notes: list[str]) -> dict[str, Samples]:
     if "validation" in splits and "test" not in splits:
         splits["test"] = splits.pop("validation")
         notes.append("there are no test images, so the validation images are the test split")
     return splits
 
 
-def read(path: Path, scratch: Path, level: int | None = None, exclude: Sequence[str] = ()) -> Source:
+def as_placed(files: Files) -> list[Placed]:
+    return [Placed(group, tuple(map(_name, group.folder.parts))) for group in files.groups]
+
+
+def read(files: Files, others: Files, placed: list[Placed], level: int | None = None) -> Source:
     """`level` is that of the class folders, from 1, inside the source or each split's folder."""
-    files, others = image_files(path, scratch, exclude)
     notes = []
     if others:
         notes.append(f"left out {len(others):,} files that are not named as images, such as {others[0]}")
 
-    placed = _unwrapped([Placed(file, tuple(map(_name, file.name.parts[:-1]))) for file in files])
-    groups, strays = _by_split(placed)
+    groups, strays = _by_split(_unwrapped(placed))
     groups["train"] = _unwrapped(groups["train"])
     tops = {each.folders[0] for each in groups["train"] if each.folders}
     groups = {split: _unwrapped(group, tops) for split, group in groups.items()}
     if level is None:
-        level = _only_level(groups["train"], path, notes)
+        level = _only_level(groups["train"], files, notes)
 
     names = {split: [_class_of(each, level) for each in group] for split, group in groups.items()}
     labels = {name: label for label, name in enumerate(sorted(set(names["train"]) - {""}))}
     for split, group in groups.items():
         strays += [each for each, name in zip(group, names[split], strict=True) if name not in labels]
     if strays:
-        raise UserError(_no_label([each.file for each in strays], files, others, bool(labels)))
+        raise UserError(_no_label(_files_of(strays, files), files, others, bool(labels)))
     if len(labels) < 2:
         raise UserError(
-            f"{path} has training images of {list(labels)} only; give a folder of two or more class folders"
+            f"{files.source} has training images of {list(labels)} only; give a folder of two or more class "
+            "folders"
         )
-    splits = {
-        split: numbered(split, (each.file for each in group), (labels[name] for name in names[split]))
-        for split, group in groups.items()
-    }
+    splits = {}
+    for split, group in groups.items():
+        own = np.array([labels[name] for name in names[split]], np.int32)
+        splits[split] = numbered(
+            split, _files_of(group, files), own.repeat([each.files.size for each in group])
+        )
     return Source(with_test_split(splits, notes), list(labels), (3, 64, 64), notes=notes)
 
 
-def _without(files: list[File], exclude: Sequence[str]) -> list[File]:
+def _files_of(placed: list[Placed], files: Files) -> Files:
+    return files.only(each.files for each in placed)
+
+
+def _without(files: Files, exclude: Sequence[str]) -> Files:
     """A pattern is the path of a file or folder, or the end of one. After `./` it is the whole path."""
     for pattern in exclude:
         start = pattern.removeprefix(".") if pattern.startswith("./") else f"*/{pattern.lstrip('/')}"
-        tail = f"{start.rstrip('/')}/*"
-        kept = [file for file in files if not fnmatch.fnmatchcase(f"/{file.name}/", tail)]
+        kept = files.where(partial(_differs, f"{start.rstrip('/')}/*"))
         if len(kept) == len(files):
             raise UserError(f"--exclude {pattern} matches nothing in the source; check its spelling")
         files = kept
     return files
+
+
+def _differs(pattern: str, folder: PurePosixPath, name: str) -> bool:
+    return not fnmatch.fnmatchcase(f"/{folder / name}/", pattern)
 
 
 def _unwrapped(placed: list[Placed], classes: AbstractSet[str] = frozenset()) -> list[Placed]:
@@ -98,7 +112,7 @@ def _unwrapped(placed: list[Placed], classes: AbstractSet[str] = frozenset()) ->
         # A split may have just one of the training `classes`, with folders inside it.
         if tops.pop()[0] in classes and not all(each.folders[1] in classes for each in placed):
             break
-        placed = [Placed(each.file, each.folders[1:]) for each in placed]
+        placed = [Placed(each.files, each.folders[1:]) for each in placed]
     return placed
 
 
@@ -108,11 +122,11 @@ def _by_split(placed: list[Placed]) -> tuple[dict[str, list[Placed]], list[Place
         if not (splits := _split_folders(placed, depth)):
             continue
         groups, strays = defaultdict(list), []
-        for file, folders in placed:
+        for files, folders in placed:
             if len(folders) > depth and (split := splits.get(folders[depth])):
-                groups[split].append(Placed(file, folders[:depth] + folders[depth + 1 :]))
+                groups[split].append(Placed(files, folders[:depth] + folders[depth + 1 :]))
             else:
-                strays.append(Placed(file, folders))
+                strays.append(Placed(files, folders))
         return dict(groups), strays
     return {"train": placed}, []
 
@@ -138,10 +152,10 @@ def _split_folders(placed: list[Placed], depth: int) -> dict[str, str]:
     return splits
 
 
-def _only_level(train: list[Placed], path: Path, notes: list[str]) -> int:
+def _only_level(train: list[Placed], files: Files, notes: list[str]) -> int:
     """The first, unless the folders below it could as well be the classes."""
     nested = [each for each in train if len(each.folders) > 1]
-    inside, whole = (Counter(each.folders[0] for each in own if each.folders) for own in (nested, train))
+    inside, whole = _images_by_top_folder(nested), _images_by_top_folder(train)
     # Tiny-ImageNet has one `images` folder in each class's.
     if len({each.folders[1:] for each in nested}) < 2:
         return 1
@@ -151,21 +165,31 @@ def _only_level(train: list[Placed], path: Path, notes: list[str]) -> int:
         for word, level in choices.items():
             found = sorted({_class_of(each, level) for each in train} - {""})
             readings.append(f"--class-level {word} for {len(found):,} classes ({', '.join(found[:4])})")
-        raise UserError(f"the classes in {path} could be at several depths; give {', or '.join(readings)}")
+        raise UserError(
+            f"the classes in {files.source} could be at several depths; give {', or '.join(readings)}"
+        )
+    deeper = _files_of(nested, files)
     notes.append(
-        f"{len(nested):,} images in sub-folders, such as {nested[0].file}, have their outer folder's class"
+        f"{len(deeper):,} images in sub-folders, such as {deeper[0]}, have their outer folder's class"
     )
     return 1
+
+
+def _images_by_top_folder(placed: list[Placed]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for each in (each for each in placed if each.folders):
+        counts[each.folders[0]] += each.files.size
+    return counts
 
 
 def _class_of(placed: Placed, level: int) -> str:
     return "/".join(placed.folders[level - 1 : level] if level else placed.folders)
 
 
-def _no_label(strays: list[File], files: list[File], others: list[File], any_class: bool) -> str:
+def _no_label(strays: Files, files: Files, others: Files, any_class: bool) -> str:
     """Names the fewest folders, or files, that hold just the images with no label."""
-    unlabelled = set(strays)
-    needed = {parent for file in files if file not in unlabelled for parent in file.name.parents}
+    labelled = {group.folder for group in files.groups} - {group.folder for group in strays.groups}
+    needed = {parent for folder in labelled for parent in (folder, *folder.parents)}
     places = sorted(
         {
             next((parent for parent in reversed(file.name.parents) if parent not in needed), file.name)

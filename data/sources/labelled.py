@@ -1,7 +1,7 @@
 """A folder of images whose labels are in tables."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -125,13 +125,13 @@ def _merged(entries: list[Entry], kind: str | None) -> dict[File, Entry]:
     return by_file
 
 
-def _in_order(names: set[str]) -> list[str]:
+def in_order(names: set[str]) -> list[str]:
     numbers = {name: text.whole_number(name) for name in names}
     return sorted(names) if None in numbers.values() else sorted(names, key=lambda name: numbers[name] or 0)
 
 
-def read(path: Path, scratch: Path, options: TableOptions, exclude: Sequence[str] = ()) -> Source:
-    files, _ = folder.image_files(path, scratch, exclude)
+def read(images: Iterable[File], options: TableOptions) -> Source:
+    files = list(images)
     index, notes = FileIndex(files), list[str]()
     tables = [_entries(each, index, options, notes) for each in options.paths]
     entries, columns = [entry for own, _ in tables for entry in own], list(tables[0][1])
@@ -166,8 +166,8 @@ def read(path: Path, scratch: Path, options: TableOptions, exclude: Sequence[str
             for e in entries
         ]
     by_file = _merged(entries, options.kind)
-    attributes = columns or _in_order({name for entry in entries for name in entry.attributes or ()})
-    classes = (columns or _in_order({entry.name for entry in entries if entry.name})) if single else []
+    attributes = columns or in_order({name for entry in entries for name in entry.attributes or ()})
+    classes = (columns or in_order({entry.name for entry in entries if entry.name})) if single else []
     if len(classes) < 2 and (single or not attributes):
         raise UserError(
             f"{options.paths[0]} gives the classes {classes} only; name the labels with --label-column"

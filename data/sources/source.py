@@ -1,20 +1,30 @@
 """What a source hands to the shard writer."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pmoe.data.sources.files import File
+from pmoe.data.sources.lazy import Lazy
 
 SPLIT_WORDS = {
     "train": "train|training|trn",
     "validation": "val|valid|validate|validation|dev|eval",
     "test": "test|testing",
 }
+
+
+class ImageFile(Protocol):
+    @property
+    def name(self) -> PurePosixPath: ...
+
+    def read(self) -> bytes: ...
+
+    def stamp(self) -> object:
+        """Changes when its content may have."""
 
 
 class Encoded(NamedTuple):
@@ -37,14 +47,14 @@ class Encoded(NamedTuple):
 class Sample(NamedTuple):
     key: str
     """Holds no dot, at which WebDataset would cut it."""
-    image: File | Encoded | np.ndarray
+    image: ImageFile | Encoded | np.ndarray
     """A file, or uint8 pixels `[channels, height, width]`."""
     label: int
     attributes: int = 0
 
 
 class Source(NamedTuple):
-    splits: dict[str, list[Sample]]
+    splits: Mapping[str, Sequence[Sample]]
     classes: list[str]
     shape: tuple[int, int, int]
     """Channels, height and width to store, unless the user asks for others."""
@@ -53,9 +63,10 @@ class Source(NamedTuple):
     """Whatever was left out or assumed, for the user."""
 
 
-def numbered(split: str, images: Iterable[File | np.ndarray], labels: Iterable[int]) -> list[Sample]:
-    pairs = enumerate(zip(images, labels, strict=True))
-    return [Sample(f"{split}_{number:07d}", image, int(label)) for number, (image, label) in pairs]
+def numbered(split: str, images: Sequence[ImageFile] | np.ndarray, labels: np.ndarray) -> Lazy[Sample]:
+    return Lazy(
+        len(labels), lambda number: Sample(f"{split}_{number:07d}", images[number], int(labels[number]))
+    )
 
 
 @lru_cache(4096)

@@ -42,6 +42,8 @@ class Description(BaseModel):
     moe: dict[str, Any]
     data: DataInfo
     classifies: bool = True
+    sigmoid: bool = False
+    """It was trained with the sigmoid loss, so that, and not a softmax, gives its probabilities."""
     sha256: str = ""
     """Of the weights' file."""
 
@@ -109,6 +111,7 @@ def _open(path: Path, best: bool, trust_code: bool, into: nn.Module | None) -> t
             raise UserError(f"{path} is neither a pmoe export nor a run; give the folder of one")
         saved = verified(path, best)
         fields = saved.metadata.model_dump(include={"step", "data", "classifies"})
+        fields["sigmoid"] = saved.metadata.config.get("train.loss") == "sigmoid"
         if into is not None:
             return load_weights(into, saved.weights(), path), Description(model={}, moe={}, **fields)
         config = stored_config(path, saved.metadata.config, trust_code)

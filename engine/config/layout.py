@@ -37,7 +37,7 @@ def check_batch(config: Config) -> None:
     if config.train.accumulate > 1:
         parts.append(f"train.accumulate={config.train.accumulate} micro-batches")
     if rows_together(config) > 1:
-        parts.append(f"groups of {rows_together(config)} images (moe.group, data.mixup)")
+        parts.append(f"groups of {rows_together(config)} images (moe.group, data.mixup, data.cutmix)")
     below = size - size % unit
     if sizes := [n for n in (below, below + unit) if 0 < n <= (config.data.samples or n)]:
         remedy = f"use a multiple of {unit}, such as {_either(sizes)}"

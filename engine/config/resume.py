@@ -23,7 +23,8 @@ FREE = (
 """Keys and sections that change nothing that a run computes."""
 AMENDABLE = (
     *(f"optim.{key}" for key in ("lr", "clip", "weight_decay", "betas", "warmup_steps")),
-    *("optim.schedule", "optim.milestones", "optim.gamma", "train.precision"),
+    *(f"optim.{key}" for key in ("schedule", "min_lr", "timescale", "cooldown_steps", "milestones", "gamma")),
+    "train.precision",
 )
 """A run can go on with other values of these, but is then no longer the run of any one recipe."""
 

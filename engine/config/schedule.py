@@ -30,9 +30,23 @@ class Schedule:
         step, steps = step - self.router_steps, self.steps - self.router_steps
         if step < optim.warmup_steps:
             return optim.lr * (step + 1) / optim.warmup_steps
-        if optim.schedule == "cosine":
-            done = (step - optim.warmup_steps) / max(steps - optim.warmup_steps, 1)
-            return optim.lr * (1 + math.cos(math.pi * done)) / 2
-        if optim.schedule == "step":
-            return optim.lr * optim.gamma ** sum(step >= round(share * steps) for share in optim.milestones)
+        above_floor = max(self._decayed(step, steps) - optim.min_lr, 0)
+        cooling = min((steps - step) / optim.cooldown_steps, 1) if optim.cooldown_steps else 1
+        return optim.min_lr + above_floor * cooling
+
+    def _decayed(self, step: int, steps: int) -> float:
+        optim = self.optim
+        since_warmup, span = step - optim.warmup_steps, optim.lr - optim.min_lr
+        done = since_warmup / max(steps - optim.warmup_steps, 1)
+        match optim.schedule:
+            case "cosine":
+                return optim.min_lr + span * (1 + math.cos(math.pi * done)) / 2
+            case "linear":
+                return optim.min_lr + span * (1 - done)
+            case "rsqrt":
+                return optim.lr / math.sqrt(1 + since_warmup / optim.timescale)
+            case "step":
+                return optim.lr * optim.gamma ** sum(
+                    step >= round(share * steps) for share in optim.milestones
+                )
         return optim.lr

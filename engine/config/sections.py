@@ -59,6 +59,8 @@ class TrainConfig(Section):
     """Use `torch.compile`. Default: on GPUs, unless the router makes the shapes vary."""
     cuda_graphs: bool | None = None
     """On GPUs, replay each step as one CUDA graph. Default: on a single GPU, for shipped code at ZeRO 0."""
+    loss: Literal["softmax", "sigmoid"] = "softmax"
+    """For one class an image: cross-entropy, or the sum over classes of the binary one, as V-MoE's is."""
     label_smoothing: Share = 0
     """The share of each target that is spread over all classes."""
     ema: Share = 0
@@ -96,12 +98,24 @@ class OptimConfig(Section):
     """The largest gradient norm, over all ranks' experts too; 0 is off."""
     warmup_steps: Annotated[int, Field(ge=0, le=10**12)] = 0
     """The learning rate rises linearly over these steps."""
-    schedule: Literal["constant", "cosine", "step"] = "constant"
+    schedule: Literal["constant", "cosine", "linear", "rsqrt", "step"] = "constant"
     """The learning rate after the warm-up."""
+    min_lr: Weight = 0
+    """The floor: `cosine` and `linear` end there, and no other schedule falls below it."""
+    timescale: Steps = 10_000
+    """For `rsqrt`: t steps after the warm-up, the learning rate is lr / sqrt(1 + t / timescale)."""
+    cooldown_steps: Annotated[int, Field(ge=0, le=10**12)] = 0
+    """Over the run's last steps, the learning rate also falls linearly to the floor."""
     milestones: tuple[Share, ...] = (0.6, 0.8)
     """For `step`: the shares of the run at which the learning rate falls."""
     gamma: Annotated[float, Field(gt=0, le=1000)] = 0.1
     """For `step`: the factor at each milestone."""
+
+    @model_validator(mode="after")
+    def _floor_is_below_peak(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"optim.min_lr={self.min_lr} is above optim.lr={self.lr}; lower optim.min_lr")
+        return self
 
 
 class ParallelConfig(Section):
@@ -251,8 +265,11 @@ class Config(Section):
         if wrong := sorted(self.moe.model_dump(exclude_defaults=True).keys() & idle):
             raise ValueError(f"moe.{wrong[0]} has no effect on model.kind={self.model.kind}; remove it")
         kind = self.task.kind
-        if self.train.label_smoothing and kind not in TASKS.shipped and not TASKS.takes(kind, "train"):
-            raise ValueError(f"train.label_smoothing has no effect on task.kind={kind}; set it to 0")
+        for key, default in (("label_smoothing", 0), ("loss", "softmax")):
+            if getattr(self.train, key) != default and not (
+                kind in TASKS.shipped or TASKS.takes(kind, "train")
+            ):
+                raise ValueError(f"train.{key} has no effect on task.kind={kind}; set it to {default}")
         if self.train.redraw and self.moe.experts and not self.train.init:
             raise ValueError("train.redraw has no effect unless train.init names a dense model; set it to 0")
         if self.data.balance and self.train.class_weights == "balanced":

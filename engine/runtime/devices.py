@@ -106,11 +106,15 @@ def core_shares(places: list[Place]) -> list[tuple[float, int]]:
 
 
 def threads(cores: float, ranks_on_host: int) -> int:
-    """A rank's share of the cores, within a container's quota."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     # torchrun sets 1 where the user set nothing.
     if asked.isdecimal() and int(asked) > ("TORCHELASTIC_RUN_ID" in os.environ):
         return int(asked)
+    return usable_cores(cores, ranks_on_host)
+
+
+def usable_cores(cores: float, ranks_on_host: int) -> int:
+    """A rank's share of the cores, within a container's quota."""
     quota, _, period = _read("fs/cgroup/cpu.max").partition(" ")
     if quota.isdecimal():
         cores = min(cores, int(quota) / int(period) / ranks_on_host)

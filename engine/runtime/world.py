@@ -16,6 +16,7 @@ from pmoe.engine.runtime.backend_flags import tune
 from pmoe.engine.runtime.channel import Channel
 from pmoe.engine.runtime.rendezvous import spare_open_files
 from pmoe.engine.runtime.watchdog import meet_and_watch
+from pmoe.processes import set_rank_cores
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,4 +81,5 @@ def _connect(config: ParallelConfig) -> tuple[World, int]:
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     tune(device)
     set_node_ranks(node_ranks)
+    set_rank_cores(devices.usable_cores(*shares[rank]))
     return World(rank, size, node_ranks, device, control), devices.threads(*shares[rank])

@@ -25,12 +25,13 @@ class Classification(Task):
 
     metric, higher_is_better = "accuracy", True
     collected: ClassVar[tuple[str, ...]] = ("true_label", "predicted_label", "top_probability")
-    label_smoothing = 0.0
+    label_smoothing, sigmoid = 0.0, False
     weight_K: Tensor | None = None
     """Of each class in the training loss."""
 
     def __init__(self, train: TrainConfig | None = None) -> None:
         self.label_smoothing = train.label_smoothing if train else 0
+        self.sigmoid = train is not None and train.loss == "sigmoid"
 
     def balancing_weights(self, labels: Tensor, classes: int) -> Tensor:
         """A class with no training image counts as the commonest, since label smoothing still weighs it."""
@@ -38,24 +39,31 @@ class Classification(Task):
         return 1 / count_K.where(count_K > 0, count_K.max())
 
     def loss(self, model: nn.Module, images: Tensor, targets: Tensor, seeds: Tensor) -> Tensor:
-        logits_BK = logits_of(model, images)
-        return F.cross_entropy(
-            logits_BK, targets, self.weight_K, label_smoothing=self.label_smoothing, reduction="none"
-        )
+        return self._loss(logits_of(model, images), targets, self.weight_K, self.label_smoothing)
+
+    def _loss(self, logits_BK: Tensor, targets: Tensor, weight_K: Tensor | None, smoothing: float) -> Tensor:
+        if not self.sigmoid:
+            return F.cross_entropy(logits_BK, targets, weight_K, label_smoothing=smoothing, reduction="none")
+        classes = logits_BK.shape[1]
+        if targets.ndim == 1:
+            targets = (targets[:, None] == torch.arange(classes, device=targets.device)).float()
+        smoothed_BK = targets + smoothing * (1 / classes - targets)
+        loss_B = F.binary_cross_entropy_with_logits(logits_BK, smoothed_BK, reduction="none").sum(1)
+        return loss_B if weight_K is None else loss_B * (targets * weight_K).sum(1)
 
     def metrics(self, model: nn.Module, images: Tensor, targets: Tensor, seeds: Tensor) -> dict[str, Tensor]:
         logits_BK = logits_of(model, images)
         predicted_B = logits_BK.argmax(1)
         values = {
             "accuracy": predicted_B == targets,
-            "loss": F.cross_entropy(logits_BK, targets, reduction="none"),
+            "loss": self._loss(logits_BK, targets, None, 0),
         }
         if logits_BK.shape[1] > 5:
             values["top5_accuracy"] = (logits_BK.topk(5).indices == targets[:, None]).any(1)
         return values | {
             "true_label": targets,
             "predicted_label": predicted_B,
-            "top_probability": logits_BK.softmax(1).amax(1),
+            "top_probability": probabilities(logits_BK, self.sigmoid).amax(1),
         }
 
     def summarise(self, classes: Sequence[str], collected: dict[str, Tensor]) -> dict[str, Any]:
@@ -130,6 +138,10 @@ def fit_to_data(task: Task, train: TrainConfig, dataset: "Dataset", device: torc
     # Torch divides by each batch's weights, which would depend on the layout.
     mean = 1 if isinstance(task, MultiLabel) else weight_K[labels].mean()
     task.weight_K = (weight_K / mean).to(device)
+
+
+def probabilities(logits_BK: Tensor, sigmoid: bool) -> Tensor:
+    return logits_BK.sigmoid() if sigmoid else logits_BK.softmax(1)
 
 
 def logits_of(model: nn.Module, images: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class Task:
     def targets(self, labels: Tensor) -> Tensor:
         """From the data's labels.
 
-        With `data.mixup`, whole numbers then become probabilities, and others blend.
+        With `data.mixup` or `data.cutmix`, whole numbers then become probabilities, and others blend.
         """
         return labels
 

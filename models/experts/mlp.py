@@ -112,6 +112,13 @@ class MlpExperts(Experts):
     def extra_repr(self) -> str:
         return f"{len(self.local_experts)} of {self.count}, {self.width} -> {self.hidden} -> {self.outputs}"
 
+    def start_as_xavier(self) -> None:
+        """With the variance of Xavier's weights."""
+        for name in ("w1", "w2"):
+            shape, init = self.inits[name]
+            self.inits[name] = shape, init._replace(std=(2 / sum(shape)) ** 0.5)
+        self.reset_parameters()
+
     def plain(self) -> Mlp:
         return Mlp(self.width, self.hidden, self.outputs, self.activation, self.dropout.rate)
 

@@ -116,6 +116,16 @@ class ViTConfig(_Shipped):
     """The ViT's last LayerNorm follows the mean, as timm's `fc_norm` does. Default: as in `train.init`."""
     activation: Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"] | None = None
     """Of the ViT's MLPs and experts. Default: as in `train.init`, or else `gelu`."""
+    positions: Literal["learned", "sincos"] = "learned"
+    """The ViT's position embeddings: parameters, or fixed 2-D sines and cosines."""
+    pre_logits: bool = False
+    """A linear layer and tanh before the ViT's head."""
+    init: Literal["lecun", "xavier"] = "lecun"
+    """The ViT's initial weights. `xavier` is big_vision's and V-MoE's, with a head of zeros."""
+    head_bias: float | None = None
+    """The initial bias of the ViT's head. For `train.loss=sigmoid`, -log(classes)."""
+    expert_dropout: Share = 0
+    """Dropout on the hidden units and the output of the ViT's experts."""
     norm_eps: Scale = 1e-6
     """The epsilon of the ViT's LayerNorms."""
     drop_path: Share = 0
@@ -146,6 +156,8 @@ class ViTConfig(_Shipped):
             "class_token": self.has_class_token,
             "norm_after_pool": bool(self.norm_after_pool),
             "activation": self.activation or "gelu",
+            "positions": self.positions,
+            "pre_logits": self.pre_logits,
         }
 
     def inherit(self, architecture: Mapping[str, Any]) -> Self:
@@ -165,6 +177,10 @@ class ViTConfig(_Shipped):
         _, dim, heads = self.sizes
         if dim % heads:
             raise ValueError(f"model.dim={dim} is not a multiple of model.heads={heads}; change either")
+        if self.positions == "sincos" and (dim % 4 or dim < 8):
+            raise ValueError(
+                f"model.positions=sincos needs a model.dim of 8, 12, 16, ..., not {dim}; change it"
+            )
         return self
 
 

@@ -99,6 +99,7 @@ def _expert_layers(model: nn.Module, kind: str, moe: MoEConfig, patches: dict[st
 def preprocessing(described: dict[str, Any], channels: int) -> dict[str, Any]:
     """Fields of `DataInfo`, from timm's record."""
     found = {name: described[name] for name in ("crop_pct", "interpolation")}
+    found["crop_mode"] = "squash" if described.get("crop_mode") == "squash" else "center"
     for name in ("mean", "std"):
         values = list(described[name])
         found[name] = values if len(values) == channels else [sum(values) / len(values)] * channels

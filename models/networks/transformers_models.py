@@ -104,6 +104,7 @@ def _preprocessing(folder: Path, channels: int) -> dict[str, Any]:
         "mean": (-black_C / (white_C - black_C)).tolist(),
         "std": (1 / (white_C - black_C)).tolist(),
         "crop_pct": crop_pct,
+        "crop_mode": "center" if processor.size.get("shortest_edge") else "squash",
         "interpolation": "bicubic" if processor.resample == 3 else "bilinear",
     }
 

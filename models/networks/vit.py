@@ -12,11 +12,19 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from pmoe.models.config import MoEConfig
-from pmoe.models.experts.mlp import ACTIVATIONS, Mlp, linear
+from pmoe.models.experts.mlp import ACTIVATIONS, Mlp, MlpExperts, linear
 from pmoe.models.layer import MoE, allow_checkpointing_under_compile
 from pmoe.models.networks.build import Shape, moe_blocks, patch_grid
 from pmoe.models.networks.config import ViTConfig
 from pmoe.models.step import Dropout
+
+
+def sincos_positions(rows: int, columns: int, dim: int) -> Tensor:
+    """`[N, D]`, as in big_vision: the sines and cosines of the column, and then those of the row."""
+    frequencies = 10_000 ** -torch.linspace(0, 1, dim // 4, dtype=torch.float64)
+    places = torch.arange(rows * columns)
+    across, down = (places % columns)[:, None] * frequencies, (places // columns)[:, None] * frequencies
+    return torch.cat([across.sin(), across.cos(), down.sin(), down.cos()], 1).float()
 
 
 class Attention(nn.Module):
@@ -65,18 +73,47 @@ class ViT(nn.Module):
         activation = ACTIVATIONS[config.activation or "gelu"]
         self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(shape.channels, dim, config.patch, config.patch)})
         self.cls_token = nn.Parameter(torch.zeros(1, 1, dim)) if config.has_class_token else None
-        self.pos_embed = nn.Parameter(torch.randn(1, patches, dim) * dim**-0.5)
+        self.pos_embed: Tensor
+        if config.positions == "learned":
+            self.pos_embed = nn.Parameter(torch.randn(1, patches, dim) * dim**-0.5)
+        else:
+            table_ND = F.pad(sincos_positions(*self.grid, dim), (0, 0, self.num_prefix_tokens, 0))
+            self.register_buffer("pos_embed", table_ND[None], persistent=False)
         routed = moe_blocks(moe, depth, default=range(1, depth, 2))
         self.blocks = nn.ModuleList()
         for index in range(depth):
             if index in routed:
-                mlp: nn.Module = MoE(dim, config=moe, activation=activation, patches=patches)
+                rate = config.expert_dropout
+                mlp: nn.Module = MoE(
+                    dim, config=moe, activation=activation, dropout=rate, output_dropout=rate, patches=patches
+                )
             else:
                 mlp = Mlp(dim, 4 * dim, dim, activation)
             drop_path = config.drop_path * index / max(depth - 1, 1)
             self.blocks.append(ViTBlock(dim, heads, mlp, config.norm_eps, drop_path))
         self.norm = nn.LayerNorm(dim, config.norm_eps)
         self.head = nn.Linear(dim, shape.classes)
+        self.pre_logits = nn.ModuleDict({"fc": linear(dim, dim)}) if config.pre_logits else None
+        if config.init == "xavier":
+            self._start_as_big_vision()
+        if config.head_bias is not None:
+            nn.init.constant_(self.head.bias, config.head_bias)
+
+    def _start_as_big_vision(self) -> None:
+        conv: Any = self.patch_embed["proj"]
+        nn.init.normal_(conv.weight, std=conv.weight[0].numel() ** -0.5)
+        for zeros in (conv.bias, self.head.weight, self.head.bias):
+            nn.init.zeros_(zeros)
+        for module in self.blocks.modules():
+            if isinstance(module, Attention):
+                # Queries, keys and values are three layers there.
+                for weight in (*module.qkv.weight.detach().chunk(3), module.proj.weight):
+                    nn.init.xavier_uniform_(weight)
+            elif isinstance(module, Mlp):
+                nn.init.xavier_uniform_(module.fc1.weight)
+                nn.init.xavier_uniform_(module.fc2.weight)
+            elif isinstance(module, MlpExperts):
+                module.start_as_xavier()
 
     def forward(self, images_BCYX: Tensor) -> Tensor:
         x_BND = self._embedded(images_BCYX)
@@ -89,7 +126,8 @@ class ViT(nn.Module):
                 x_BND = checkpoint(block, x_BND, use_reentrant=False, early_stop=False)
             else:
                 x_BND = block(x_BND)
-        return self.head(self._pooled(x_BND))
+        x_BD = self._pooled(x_BND)
+        return self.head(x_BD if self.pre_logits is None else self.pre_logits["fc"](x_BD).tanh())
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         """Its layers for `optim.layer_decay`, in the form that timm's networks give them."""

@@ -14,7 +14,7 @@ from pmoe.data.augment import normalise, to_model_size
 from pmoe.data.decoding import DecodedFiles
 from pmoe.engine.checkpoints.export import open_network
 from pmoe.engine.runtime.backend_flags import tune
-from pmoe.engine.training.classification import logits_of
+from pmoe.engine.training.classification import logits_of, probabilities
 from pmoe.engine.training.scores import distinct
 from pmoe.errors import UserError
 from pmoe.models.layer import moe_layers
@@ -31,7 +31,7 @@ class Predictor:
             raise UserError(
                 f"{folder} was not trained to classify; open it with pmoe.load, and call it as its task did"
             )
-        self.info, self.top = description.data, top
+        self.info, self.sigmoid, self.top = description.data, description.sigmoid, top
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         tune(self.device)
         self.network, self.drawn = network.to(self.device).requires_grad_(False), 0
@@ -81,7 +81,8 @@ class Predictor:
         return predictions
 
     def _classes(self, logits_BK: Tensor) -> list[Prediction]:
-        shares, labels = logits_BK.softmax(1).topk(min(self.top, len(self.info.classes)))
+        labels = logits_BK.topk(min(self.top, len(self.info.classes))).indices
+        shares = probabilities(logits_BK, self.sigmoid).gather(1, labels)
         found = []
         for its_shares, its_labels in zip(shares.tolist(), labels.tolist(), strict=True):
             top = [

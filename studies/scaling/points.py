@@ -36,11 +36,13 @@ NAMED_KEYS = {
 """In these sections a point's name depends on these keys, in this order, and on others only where they are
 set."""
 LATER_KEYS = {
-    "data": "balance crop_pct interpolation",
-    "train": "cuda_graphs redraw freeze unfreeze class_weights",
-    "optim": "lr_scales layer_decay",
+    "data": "balance crop_pct crop_mode interpolation mean std cutmix erase",
+    "train": "cuda_graphs redraw freeze unfreeze class_weights loss",
+    "optim": "lr_scales layer_decay min_lr timescale cooldown_steps",
 }
 """The keys of other sections that version 0.1.0 lacked, on which a name depends only where they are set."""
+NAMED_WORKERS = 2
+"""In a name, an unset `data.workers` stands as its default in version 0.1.0."""
 SCALING = Output(
     "scaling-study",
     lambda out: (
@@ -51,6 +53,8 @@ SCALING = Output(
 
 def _named(config: Config) -> dict[str, Any]:
     tree = config.model_dump(mode="json")
+    if config.data.workers is None:
+        tree["data"]["workers"] = NAMED_WORKERS
     for section, names in LATER_KEYS.items():
         changed = getattr(config, section).model_dump(exclude_defaults=True)
         for name in set(names.split()) - changed.keys():

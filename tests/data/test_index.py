@@ -49,7 +49,7 @@ def test_remote_shards_with_no_test_split_lend_a_tenth(tmp_path, server):
     assert np.array_equal(np.unique(images, axis=0), np.unique(IMAGES, axis=0))
 
 
-def test_mixed_sizes_need_a_size_and_labels_may_be_names(tmp_path):
+def test_mixed_sizes_stay_whole_or_take_a_size_and_labels_may_be_names(tmp_path):
     grey = encoded(np.full((30, 20), 99, np.uint8), "JPEG")
     files = {
         "./a.PNG": PNG,
@@ -63,11 +63,11 @@ def test_mixed_sizes_need_a_size_and_labels_may_be_names(tmp_path):
         split: [str(write_tar(tmp_path / f"{split}.tar", files | {"./b.txt": split.encode()}))]
         for split in ("train", "test")
     }
-    with pytest.raises(UserError, match=r"sample \./a is 8x8 but .*sample \./b is 20x30; give --size"):
-        index(urls, tmp_path / "out", names=names)
-    index(urls, tmp_path / "out", size=8, names=names)
-    batch = whole(dataset(tmp_path / "out"))
-    assert batch.labels.tolist() == [1, 0] and (batch.images[1] == 99).all()
+    for size, shape in ((None, (3, 20, 20)), (8, (3, 8, 8))):
+        layout = index(urls, tmp_path / str(size), size=size, names=names).layout
+        assert (layout.shape, layout.whole) == (shape, size is None)
+        batch = whole(dataset(tmp_path / str(size)))
+        assert batch.labels.tolist() == [1, 0] and (batch.images[1] == 99).all()
 
 
 @pytest.mark.parametrize(

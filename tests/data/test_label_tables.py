@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from pmoe.data.shards.prepare import prepare
 from pmoe.data.shards.verify import verify
 from pmoe.data.sources import labelled
+from pmoe.data.sources.files import list_files
 from pmoe.data.sources.labelled import TableOptions
 from pmoe.errors import UserError
 from tests.data.samples import by_webdataset, dataset, photos, whole, write_files
@@ -38,7 +39,7 @@ def workbook(*sheets):
 
 def read(folder, table, files=PETS, name="labels.csv", **options):
     write_files(folder, {f"photos/{file}": b"" for file in files} | {name: table})
-    return labelled.read(folder / "photos", folder, TableOptions([folder / name], **options))
+    return labelled.read(list_files(folder / "photos", folder), TableOptions([folder / name], **options))
 
 
 def classes_of(source, split="train"):
@@ -164,7 +165,9 @@ def test_splits_come_from_a_column_the_folders_or_the_tables_names(tmp_path):
     for source in (
         read(tmp_path, "id,y,set\n1,0,Train\n2,1,Train\n1,1,Test", files),
         read(tmp_path, "train/1.jpg,0\ntrain/2.jpg,1\ntest/1.jpg,1", files),
-        labelled.read(tmp_path / "photos", tmp_path, TableOptions([tmp_path / name for name in tables])),
+        labelled.read(
+            list_files(tmp_path / "photos", tmp_path), TableOptions([tmp_path / name for name in tables])
+        ),
     ):
         assert (classes_of(source), classes_of(source, "test")) == (train, test)
     assert classes_of(read(tmp_path, tables["train.csv"], files, "train.csv")) == train

@@ -9,15 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pmoe.data.shards import inputs
 from pmoe.data.shards.prepare import prepare
 from pmoe.data.sources import folder
+from pmoe.data.sources.labelled import TableOptions
 from pmoe.errors import UserError
 from tests.data.samples import files_by_split, photos, write_files
 
 
-def read(source, **options):
+def read(source, level=None, exclude=()):
     """For each split, each file's class."""
-    found = folder.read(source, source, **options)
+    found = inputs.read("folder", source, source, level, exclude, TableOptions())
     return {
         split: {str(sample.image.name): found.classes[sample.label] for sample in samples}
         for split, samples in found.splits.items()

@@ -112,7 +112,7 @@ def test_mnist(tmp_path, form):
 def test_downloads_are_retried_and_checked(tmp_path, server, monkeypatch):
     write_files(server.folder, files := mnist_files("-", gzip.compress, ".gz"))
     urls = [(f"{server.url}/{name}", hashlib.md5(content).hexdigest()) for name, content in files.items()]
-    monkeypatch.setattr(preparing, "DOWNLOADS", {"mnist": urls})
+    monkeypatch.setattr(preparing.inputs, "DOWNLOADS", {"mnist": urls})
     server.faults = ["busy", "drop"]
     prepare("mnist", tmp_path / "out")
     assert_holds(tmp_path / "out", "test", IMAGES[:, :1], LABELS)
@@ -229,7 +229,7 @@ def test_a_file_to_predict_gets_the_pixels_it_had_in_training(tmp_path, keys):
 
 
 def test_large_images_are_stored_as_jpeg(tmp_path):
-    files = {f"{name}/{n}.png": encoded(noise(4, 4, 3, seed=n)) for name in "ab" for n in range(3)}
+    files = {f"{name}/{n}.png": encoded(noise(170, 170, 3, seed=n)) for name in "ab" for n in range(3)}
     assert not prepare("folder", tmp_path / "out", write_files(tmp_path / "in", files), size=160).layout.raw
     theirs = np.stack([sample["jpg"] for sample in by_webdataset(tmp_path / "out", "train").values()])
     assert np.array_equal(whole(dataset(tmp_path / "out")).images.permute(0, 2, 3, 1), theirs)

@@ -113,11 +113,17 @@ def test_impossible_layouts_list_possible_ones():
         ("constant", [0.5, 1, 1, 1, 1, 1]),
         ("cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
         ("step", [0.5, 1, 1, 0.1, 0.1, 0.01]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("linear optim.min_lr=0.2", [0.5, 1, 1, 0.8, 0.6, 0.4]),
+        ("cosine optim.min_lr=0.5", [0.5, 1, 1, 0.926777, 0.75, 0.573223]),
+        ("step optim.min_lr=0.05", [0.5, 1, 1, 0.1, 0.1, 0.05]),
+        ("rsqrt optim.timescale=1", [0.5, 1, 1, 0.707107, 0.577350, 0.5]),
+        ("rsqrt optim.timescale=1 optim.cooldown_steps=2", [0.5, 1, 1, 0.707107, 0.577350, 0.25]),
     ],
 )
 def test_the_rate_warms_up_and_follows_its_schedule(name, expected):
     keys = ["train.epochs=2", "optim.lr=1", "optim.warmup_steps=2", "optim.milestones=[0.5,0.8]"]
-    schedule = Schedule(load_recipe("tiny-vit", [*keys, f"optim.schedule={name}"]), train_images=100)
+    schedule = Schedule(load_recipe("tiny-vit", [*keys, *f"optim.schedule={name}".split()]), train_images=100)
     assert [schedule.learning_rate(step) for step in range(schedule.steps)] == pytest.approx(
         expected, abs=1e-6
     )

@@ -1,0 +1,84 @@
+"""What ImageNet's number of images costs, beside a tenth of it, by whole commands on small images.
+
+Here `ours` is the large set and `peer` the small one. Memory is the peak of a command's largest process.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+import torch
+
+from benchmarks.timing import Row
+
+COUNTS = {"ours": 1_300_000, "peer": 130_000}
+CLASSES, SIDE, BATCH = 1000, 16, 1024
+TRAIN = f"train tiny-vit data.pad_to=null train.batch_size={BATCH} train.epochs=1 eval.every=0".split()
+REPEATS = 3
+
+
+def _write_images(folder: Path, count: int) -> None:
+    generator = np.random.default_rng(0)
+    for label in range(CLASSES):
+        (own := folder / f"n{label:08d}").mkdir(parents=True)
+        for number, pixels in enumerate(
+            generator.integers(0, 256, (count // CLASSES, SIDE, SIDE, 3), np.uint8)
+        ):
+            (own / f"{own.name}_{number}.JPEG").write_bytes(simplejpeg.encode_jpeg(pixels))
+
+
+def _measured(*words: object) -> tuple[float, float]:
+    """A pmoe command's milliseconds and megabytes."""
+    env = {name: value for name, value in os.environ.items() if name not in ("DS_ACCELERATOR", "LOCAL_RANK")}
+    # By way of a small process, as a child's peak starts from that of its parent.
+    report = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command, start = (
+        [sys.executable, "-c", report, sys.executable, "-m", "pmoe", *map(str, words)],
+        time.perf_counter(),
+    )
+    kilobytes = subprocess.run(command, check=True, capture_output=True, env=env).stdout
+    return 1000 * (time.perf_counter() - start), int(kilobytes) * 1024 / 1e6
+
+
+def run(device: torch.device) -> Iterator[Row]:
+    taken: dict[str, dict[str, list[tuple[float, float]]]] = {}
+
+    def measure(case: str, side: str, *words: object) -> None:
+        taken.setdefault(case, {}).setdefault(side, []).append(_measured(*words))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for side, count in COUNTS.items():
+            source, shards = Path(scratch, f"{side}-images"), Path(scratch, side)
+            _write_images(source, count)
+            options = "--source", source, "--out", shards, "--size", SIDE, "--test", CLASSES
+            measure("prepare", side, "data", "prepare", "folder", *options)
+            _measured(
+                *TRAIN,
+                f"data.shards={shards}",
+                f"run.dir={shards}-half",
+                f"train.stop_at={count // BATCH // 2}",
+            )
+        for repeat in range(1, REPEATS + 1):
+            for side, count in COUNTS.items():
+                train = *TRAIN, f"data.shards={scratch}/{side}"
+                measure(
+                    "start, and a step", side, *train, f"run.dir={scratch}/{side}-{repeat}", "train.stop_at=1"
+                )
+                stop = f"train.stop_at={count // BATCH // 2 + repeat}"
+                measure("resume mid-epoch, and a step", side, *train, f"run.dir={scratch}/{side}-half", stop)
+    for case, sides in taken.items():
+        yield {"case": case} | {
+            f"{side}_{unit}": statistics.median(values)
+            for side, own in sides.items()
+            for unit, values in zip(("ms", "mb"), zip(*own, strict=True), strict=True)
+        }
