@@ -1,7 +1,7 @@
 """Whole photos to batches of 224 x 224 bytes, by a random resized crop with antialiasing and a flip.
 
-Every side has a worker a core, reads from the page cache, and leaves normalising to the device. Each timing
-is a whole pass. Ours includes starting its workers, where the peers' stay from one pass to the next.
+Every side has a worker a core, reads from the page cache, and leaves normalising to the device. In each turn
+a side starts afresh, and is timed after `WARM_UP` batches, as an epoch is too long for its start to count.
 """
 
 import io
@@ -9,12 +9,10 @@ import itertools
 import os
 import statistics
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from threading import Event, Thread
 from typing import Any
 
 import timm.data
@@ -25,8 +23,9 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.transforms import v2
 
+from benchmarks.interference import interference
 from benchmarks.photo_files import in_two_classes
-from benchmarks.timing import Row, interleaved
+from benchmarks.timing import Row
 from pmoe.data.augment import Augment
 from pmoe.data.config import DataConfig
 from pmoe.data.loading.dataset import open_dataset
@@ -36,9 +35,11 @@ from pmoe.noise import image_seeds
 
 SIDE, BATCH = 224, 128
 CPUS = sorted(os.sched_getaffinity(0))[:16]
-IMAGES = 3072 * len(CPUS)
+IMAGES = 2048 * len(CPUS)
 SHARDS = 8 * len(CPUS)
-Pass = Callable[[], object]
+WARM_UP, TIMED, ROUNDS = 2 * len(CPUS), 12 * len(CPUS), 5
+Loader = Callable[[], Generator[object, None, None]]
+"""Starts a stream of batches."""
 
 
 def _config(folder: Path, **keys: Any) -> DataConfig:
@@ -68,25 +69,25 @@ def prepared(folder: Path, photos: list[Path]) -> Path:
     return folder
 
 
-def ours(folder: Path, device: torch.device, **keys: Any) -> Pass:
+def ours(folder: Path, device: torch.device, **keys: Any) -> Loader:
     data = open_dataset(_config(folder, **keys), 0)
     augment, rows = Augment(data.config, data.info, device), torch.arange(BATCH, device=device)
     # As the trainer does.
     pixels = torch.compile(augment.pixels) if device.type == "cuda" else augment.pixels
 
-    def one_pass() -> None:
+    def stream() -> Generator[object, None, None]:
         with closing(data.train_batches(BATCH, range(BATCH), 0)) as batches:
-            for step, batch in zip(range(IMAGES // BATCH), batches, strict=False):
-                pixels(batch.images.to(device, non_blocking=True), image_seeds(0, step, rows))
+            for step, batch in enumerate(batches):
+                yield pixels(batch.images.to(device, non_blocking=True), image_seeds(0, step, rows))
 
-    return one_pass
+    return stream
 
 
 def _tars(folder: Path) -> list[str]:
     return sorted(map(str, folder.glob("train-*.tar")))
 
 
-def usual(folder: Path, device: torch.device, transform: Callable[[Image.Image], Any]) -> Pass:
+def usual(folder: Path, device: torch.device, transform: Callable[[Image.Image], Any]) -> Loader:
     def decoded(data: bytes) -> Any:
         image = Image.open(io.BytesIO(data))
         return transform(image if image.mode == "RGB" else image.convert("RGB"))
@@ -97,13 +98,12 @@ def usual(folder: Path, device: torch.device, transform: Callable[[Image.Image],
         BATCH,
         num_workers=len(CPUS),
         multiprocessing_context="fork",
-        persistent_workers=True,
         pin_memory=device.type == "cuda",
     )
-    return lambda: deque((images.to(device, non_blocking=True) for images, _ in loader), maxlen=0)
+    return lambda: (images.to(device, non_blocking=True) for images, _ in loader)
 
 
-def dali(folder: Path, device: torch.device) -> Pass:
+def dali(folder: Path, device: torch.device) -> Loader:
     """On the CPU. It decodes only the crop."""
     from nvidia.dali import fn, pipeline_def
 
@@ -113,14 +113,19 @@ def dali(folder: Path, device: torch.device) -> Pass:
         crops = fn.decoders.image_random_crop(files, device="cpu", random_area=[0.08, 1], num_attempts=10)
         return fn.flip(fn.resize(crops, size=[SIDE, SIDE], antialias=True), horizontal=fn.random.coin_flip())
 
-    pipeline = cropped()
-    return lambda: deque((pipeline.run() for _ in range(IMAGES // BATCH)), maxlen=0)
+    return lambda: (pipeline.run() for pipeline in itertools.repeat(cropped()))
 
 
-def _row(case: str, times: dict[str, float], **passes: str) -> Row:
-    """`passes` gives the name in `times` of each side."""
-    row: Row = {"case": case} | {f"{side}_ms": times[f"{name}_ms"] for side, name in passes.items()}
-    return row | {f"{side}_images_per_s": round(1000 * IMAGES / row[f"{side}_ms"]) for side in passes}
+def _batch_ms(loader: Loader) -> float:
+    with closing(loader()) as batches:
+        arrivals = [time.perf_counter() for _ in itertools.islice(batches, WARM_UP + TIMED)]
+    return 1000 * (arrivals[-1] - arrivals[WARM_UP - 1]) / TIMED
+
+
+def _row(case: str, times: dict[str, float], **loaders: str) -> Row:
+    """`loaders` gives the name in `times` of each side."""
+    row: Row = {"case": case} | {f"{side}_ms": times[name] for side, name in loaders.items()}
+    return row | {f"{side}_images_per_s": round(1000 * BATCH / row[f"{side}_ms"]) for side in loaders}
 
 
 def throughput(shards: dict[str, Path], device: torch.device) -> Iterator[Row]:
@@ -136,18 +141,22 @@ def throughput(shards: dict[str, Path], device: torch.device) -> Iterator[Row]:
         for policy in ("rand-m9-n2", "rand-m9-n2-p1.0")
     )
     others = ["tensors", "dali"] if find_spec("nvidia") and find_spec("nvidia.dali") else ["tensors"]
-    passes: dict[str, Pass] = {}
+    loaders: dict[str, Loader] = {}
     for name, folder in shards.items():
-        passes[f"ours {name}"], passes[f"pillow {name}"] = ours(folder, device), usual(folder, device, pillow)
-        passes[f"tensors {name}"], passes[f"timm {name}"] = (
+        loaders[f"ours {name}"], loaders[f"pillow {name}"] = (
+            ours(folder, device),
+            usual(folder, device, pillow),
+        )
+        loaders[f"tensors {name}"], loaders[f"timm {name}"] = (
             usual(folder, device, tensors),
             usual(folder, device, timms),
         )
-        passes[f"unskipped {name}"] = usual(folder, device, unskipped)
-        passes[f"randaugment {name}"] = ours(folder, device, randaugment=2)
+        loaders[f"unskipped {name}"] = usual(folder, device, unskipped)
+        loaders[f"randaugment {name}"] = ours(folder, device, randaugment=2)
         if "dali" in others:
-            passes[f"dali {name}"] = dali(folder, device)
-    times = interleaved(passes, device, rounds=3)
+            loaders[f"dali {name}"] = dali(folder, device)
+    turns = [{name: _batch_ms(loader) for name, loader in loaders.items()} for _ in range(ROUNDS)]
+    times = {name: statistics.median(turn[name] for turn in turns) for name in loaders}
     for own, theirs in (("prepared", "originals"), ("prepared", "prepared"), ("originals", "originals")):
         case, beside = f"{own} against {theirs}", {name: f"{name} {theirs}" for name in others}
         yield _row(f"photos, {case}", times, ours=f"ours {own}", peer=f"pillow {theirs}", **beside)
@@ -160,64 +169,11 @@ def throughput(shards: dict[str, Path], device: torch.device) -> Iterator[Row]:
         )
 
 
-@contextmanager
-def _on(cpus: list[int]) -> Iterator[None]:
-    """This thread, and the threads and processes that it starts."""
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cpus)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
-
-
-def _tiny_ops_ms() -> float:
-    """They hold the GIL as a thread that launches a GPU's kernels does."""
-    x, start = torch.ones(8), time.perf_counter()
-    for _ in range(200_000):
-        x = x * 1
-    return 1000 * (time.perf_counter() - start)
-
-
-def interference(folder: Path) -> Row:
-    """The tiny ops have one core, and the loader runs flat out on the others."""
-    data = open_dataset(_config(folder, workers=len(CPUS) - 1), 0)
-    alone, beside, rates = [], [], []
-    for _ in range(5):
-        with _on(CPUS[:1]):
-            alone.append(_tiny_ops_ms())
-        done, taken = Event(), [0]
-        with closing(data.train_batches(BATCH, range(BATCH), 0)) as batches:
-
-            def drain(
-                batches: Iterator[object] = batches, done: Event = done, taken: list[int] = taken
-            ) -> None:
-                while not done.is_set():
-                    next(batches)
-                    taken[0] += BATCH
-
-            with _on(CPUS[1:]):
-                next(batches)
-                (thread := Thread(target=drain)).start()
-            with _on(CPUS[:1]):
-                beside.append(_tiny_ops_ms())
-            rates.append(1000 * taken[0] / beside[-1])
-            done.set()
-            thread.join()
-    ours_ms, peer_ms = statistics.median(beside), statistics.median(alone)
-    return {
-        "case": "tiny ops beside the loader, against alone",
-        "ours_ms": ours_ms,
-        "peer_ms": peer_ms,
-        "loader_images_per_s": round(statistics.median(rates)),
-    }
-
-
 def rows(scratch: Path, photos: list[Path], device: torch.device) -> Iterator[Row]:
     shards = {
         "originals": originals(scratch / "originals", photos),
         "prepared": prepared(scratch / "prepared", photos),
     }
     if len(CPUS) > 1:
-        yield interference(shards["prepared"])
+        yield interference(_config(shards["prepared"]), BATCH, CPUS)
     yield from throughput(shards, device)

@@ -192,6 +192,6 @@ def fit(image: Image.Image, shape: tuple[int, int, int]) -> np.ndarray:
 
 
 def pixels(data: bytes, name: str, shape: tuple[int, int, int], pixel_range: PixelRange | None) -> np.ndarray:
-    if (plain := jpeg.decode_plain(data, shape[0], shape[1:])) is not None:
+    if jpeg.plain_size(data) == shape[1:] and (plain := jpeg.decode_plain(data, shape[0])) is not None:
         return plain.transpose(2, 0, 1)
     return fit(eight_bits(decode(data, name, shape[1:]), pixel_range), shape)

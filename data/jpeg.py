@@ -4,23 +4,26 @@ import numpy as np
 import simplejpeg
 
 SIGNATURE, END = b"\xff\xd8", b"\xff\xd9"
-START_OF_SCAN, EXIF_OR_XMP = 0xDA, 0xE1
+BASELINE_FRAME, START_OF_SCAN, EXIF_OR_XMP = 0xC0, 0xDA, 0xE1
+HEIGHT_IN_FRAME = 5
+COLOUR_REACH = 4
+"""Rows below a pixel from which its colour may be interpolated."""
 MAX_PIXELS = 64_000_000
 
 
-def _may_be_turned(data: bytes) -> bool:
-    """Whether it has a segment that could hold an orientation, or segments that cannot be followed."""
-    at = len(SIGNATURE)
-    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != EXIF_OR_XMP:
-        if data[at + 1] == START_OF_SCAN:
-            return False
+def _segments(data: bytes) -> dict[int, int]:
+    """Where each kind of segment is, as far as they can be followed towards the first scan."""
+    places, at = dict[int, int](), len(SIGNATURE)
+    while at + 4 <= len(data) and data[at] == 0xFF and START_OF_SCAN not in places:
+        places[data[at + 1]] = at
         at += 2 + int.from_bytes(data[at + 2 : at + 4])
-    return True
+    return places
 
 
 def plain_size(data: bytes) -> tuple[int, int] | None:
-    """The height and width, if it is a JPEG in grey or colour that is upright as it is."""
-    if not data.startswith(SIGNATURE) or _may_be_turned(data):
+    """The height and width, if it is a JPEG in grey or colour with no segment that could turn it."""
+    segments = _segments(data) if data.startswith(SIGNATURE) else {}
+    if START_OF_SCAN not in segments or EXIF_OR_XMP in segments:
         return None
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
@@ -29,11 +32,21 @@ def plain_size(data: bytes) -> tuple[int, int] | None:
     return (height, width) if colours in ("Gray", "YCbCr") and height * width <= MAX_PIXELS else None
 
 
-def decode_plain(data: bytes, channels: int, size: tuple[int, int] | None = None) -> np.ndarray | None:
-    """uint8 `[height, width, channels]`, if it is a plain JPEG with no fault, and of any `size` given."""
-    if not (own := plain_size(data)) or own != (size or own):
-        return None
+def decode_plain(data: bytes, channels: int, strict: bool = True) -> np.ndarray | None:
+    """Of a file with a `plain_size`: uint8 `[height, width, channels]`, or None if it has a fault."""
     try:
-        return simplejpeg.decode_jpeg(data, "GRAY" if channels == 1 else "RGB")
+        return simplejpeg.decode_jpeg(data, "GRAY" if channels == 1 else "RGB", strict=strict)
     except ValueError:
         return None
+
+
+def decode_top(data: bytes, channels: int, rows: int) -> np.ndarray | None:
+    """Likewise at least its first rows, if it has been decoded whole before, and so is not cut short.
+
+    Told that the image is lower, libjpeg stops early, with a warning about the data that is left.
+    """
+    if frame := _segments(data).get(BASELINE_FRAME):
+        at = frame + HEIGHT_IN_FRAME
+        height = min(rows + COLOUR_REACH, int.from_bytes(data[at : at + 2]))
+        data = b"".join((data[:at], height.to_bytes(2), memoryview(data)[at + 2 :]))
+    return decode_plain(data, channels, strict=False)

@@ -74,8 +74,8 @@ class RandAugment:
         self.sources = self._table(MOVE_PIXELS, numbers).long().to(device)
         self.values = self._table(MAP_VALUES, torch.arange(256, dtype=torch.uint8).view(1, 1, -1)).to(device)
 
-    def _apply(self, draw: int, images: Tensor) -> Tensor:
-        return OPERATIONS[draw // 2](images, self.magnitude / 30 * (-1) ** draw)
+    def _apply(self, draw: int, images_BCHW: Tensor) -> Tensor:
+        return OPERATIONS[draw // 2](images_BCHW, self.magnitude / 30 * (-1) ** draw)
 
     def _table(self, operations: tuple[int, ...], image: Tensor) -> Tensor:
         """What each draw makes of an image, if it is one of these operations."""

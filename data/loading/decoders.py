@@ -34,16 +34,23 @@ Decode = Callable[[np.ndarray, Draws], np.ndarray]
 _worker_slots: list[np.ndarray] = []
 
 
+def _cut_out(info: DataInfo, draw: CropDraw, data: bytes, name: str) -> np.ndarray:
+    photo = None
+    if size := jpeg.plain_size(data):
+        box = draw.box(*size)
+        photo = jpeg.decode_top(data, info.channels, box.top + box.height)
+    if photo is None:
+        image = images.eight_bits(images.decode(data, name), info.pixel_range)
+        box, photo = draw.box(image.height, image.width), np.array(images.with_channels(image, info.channels))
+    return np.atleast_3d(photo)[box.top : box.top + box.height, box.left : box.left + box.width]
+
+
 def _pixels(info: DataInfo, draw: CropDraw | None, data: bytes, name: str) -> np.ndarray:
     """uint8 `[H, W, C]`."""
     if draw is None:
         return unaugmented(data, name, info).transpose(1, 2, 0)
-    if (photo := jpeg.decode_plain(data, info.channels)) is None:
-        image = images.eight_bits(images.decode(data, name), info.pixel_range)
-        photo = np.atleast_3d(np.array(images.with_channels(image, info.channels)))
-    top, left, height, width = draw.box(*photo.shape[:2])
     # In this layout torch scales bytes several times as fast as Pillow does.
-    crop = torch.from_numpy(photo[None, top : top + height, left : left + width]).permute(0, 3, 1, 2)
+    crop = torch.from_numpy(_cut_out(info, draw, data, name)[None]).permute(0, 3, 1, 2)
     crop = F.interpolate(crop, (info.height, info.width), mode=info.interpolation, antialias=True)
     return (crop.flip(3) if draw.flip else crop).numpy()[0].transpose(1, 2, 0)
 

@@ -26,6 +26,8 @@ LONGEST_SIDE = 8 * MAX_SIDE
 EVALUATION_MARGIN = 2
 """Shrinking and encoding a photo anew changes a few predictions in a hundred. So those for evaluation are
 left as they are, up to this many times the short side."""
+TRAINING_QUALITY = 90
+"""Of whole photos. They take 30% fewer bytes than at 95, and are quicker to decode."""
 SPOOLED = np.dtype([("start", np.int64), ("size", np.int32), ("hash", np.uint64)])
 
 
@@ -33,13 +35,12 @@ class Storing(NamedTuple):
     layout: ImageFormat
     short_side: int
     """Of whole photos, at most."""
-    untouched: bool = False
-    """A plain JPEG that is no larger is stored as it is."""
+    for_evaluation: bool = False
 
     def for_split(self, split: str) -> "Storing":
         if split == "train" or not self.layout.whole:
             return self
-        return Storing(self.layout, EVALUATION_MARGIN * self.short_side, untouched=True)
+        return Storing(self.layout, EVALUATION_MARGIN * self.short_side, for_evaluation=True)
 
     def stored(self, data: bytes, findings: Findings, name: str) -> tuple[np.ndarray, bytes, int]:
         """An image file's pixels `[C, H, W]`, the file to store, and its content hash."""
@@ -51,11 +52,10 @@ class Storing(NamedTuple):
         scale = min(1, self.short_side / min(image.size), LONGEST_SIDE / max(image.size))
         width, height = (max(1, round(side * scale)) for side in image.size)
         image = images.with_channels(image, layout.channels).resize((width, height), Image.Resampling.BICUBIC)
-        pixels, as_it_is = (
-            images.channels_first(image),
-            self.untouched and jpeg.plain_size(data) == (height, width),
-        )
-        return pixels, data if as_it_is else encode(pixels, raw=False), content
+        pixels = images.channels_first(image)
+        if not self.for_evaluation:
+            return pixels, encode(pixels, False, TRAINING_QUALITY), content
+        return pixels, data if jpeg.plain_size(data) == (height, width) else encode(pixels, False), content
 
 
 class _Receipt(BaseModel):

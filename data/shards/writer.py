@@ -168,12 +168,12 @@ def _picture(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
 
-def encode(pixels: np.ndarray, raw: bool) -> bytes:
+def encode(pixels: np.ndarray, raw: bool, quality: int = JPEG_QUALITY) -> bytes:
     channels, height, width = pixels.shape
     if raw:
         return (
             b"P%d\n%d %d\n255\n" % (5 if channels == 1 else 6, width, height)
             + pixels.transpose(1, 2, 0).tobytes()
         )
-    _picture(pixels).save(encoded := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
+    _picture(pixels).save(encoded := io.BytesIO(), "JPEG", quality=quality)
     return encoded.getvalue()

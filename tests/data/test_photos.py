@@ -176,13 +176,32 @@ def test_a_damaged_photo_is_named(indexed):
 
 
 def test_the_quick_decoder_gives_pillows_pixels_or_declines():
-    plain = [jpeg.decode_plain(data, 3) for data in FILES]
-    assert [pixels is not None for pixels in plain] == [True] * 6 + [False, True, False, False]
-    for data, pixels in zip(FILES, plain, strict=True):
-        assert pixels is None or np.array_equal(pixels, upright(data))
-    for cut in range(0, len(FILES[0]), 7):
-        pixels = jpeg.decode_plain(FILES[0][:cut], 3)
-        assert pixels is None or np.array_equal(pixels, images.decode(FILES[0][:cut], ""))
+    plain = [data for data in FILES if jpeg.plain_size(data)]
+    assert plain == [*FILES[:6], FILES[7]]
+    for data in plain:
+        assert np.array_equal(jpeg.decode_plain(data, 3), upright(data))
+    for data in (FILES[0][:cut] for cut in range(0, len(FILES[0]), 7)):
+        pixels = jpeg.decode_plain(data, 3) if jpeg.plain_size(data) else None
+        assert pixels is None or np.array_equal(pixels, images.decode(data, ""))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"subsampling": 0},
+        {"subsampling": 1},
+        {"subsampling": 2},
+        {"restart_marker_blocks": 2},
+        {"progressive": True},
+    ],
+)
+def test_decoding_only_the_top_rows_changes_none_of_them(options):
+    data = encoded(noise(70, 41, 3), "JPEG", **options)
+    expected = np.asarray(upright(data))
+    for rows in range(1, 71):
+        top = jpeg.decode_top(data, 3, rows)
+        assert np.array_equal(top[:rows], expected[:rows])
+        assert len(top) <= rows + 4 or "progressive" in options
 
 
 @pytest.mark.parametrize("options", [{"short_side": 150}, {"size": 150}, {"short_side": 150, "size": 130}])
