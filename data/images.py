@@ -32,6 +32,8 @@ UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 HASHED_SIDE = 128
+LARGEST_RAW_SIDE = 128
+"""By default larger images are stored as JPEG files, and whole."""
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 Decoded = Image.Image | np.ndarray

@@ -92,7 +92,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     verify.set_defaults(run=_verify)
 
     for parser, default in (
-        (prepare, "the short side; 224 for imagenet; 64 for other image files"),
+        (prepare, "224 for imagenet; else the short side, or 64 for image files"),
         (index, "the images' own if all agree, or else 224"),
     ):
         parser.add_argument("--out", type=local_path, required=True, metavar="DIR", help="where to write")

@@ -8,6 +8,7 @@ import errno
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from pmoe.errors import UserError, WorkerKilled
 NO_LOCKS = "PMOE_NO_LOCKS"
 STAGING = ".pmoe-partial"
 KEPT = "kept"
+WORTH_KEEPING_S = 60
 # A new volume comes with the first, and file browsers leave the others.
 LITTER = {"lost+found", ".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep"}
 UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
@@ -29,8 +31,8 @@ class Output(NamedTuple):
     name: str
     recognise: Callable[[Path], bool] = lambda _: False
     """Whether a folder is of this kind by its contents, as a copy made with `cp folder/*` has no marker."""
-    whole: bool = False
-    """It is written in one go, so the marker stays only while that lasts, and proves nothing."""
+    in_one_go: bool = False
+    """The marker then stays only while the folder is written, and proves nothing."""
     option: str = "--out "
 
     @property
@@ -38,10 +40,10 @@ class Output(NamedTuple):
         return f".pmoe-{self.name}"
 
     def holds(self, folder: Path) -> bool:
-        return (not self.whole and (folder / self.marker).exists()) or self.recognise(folder)
+        return (not self.in_one_go and (folder / self.marker).exists()) or self.recognise(folder)
 
     def contents(self, folder: Path) -> list[str]:
-        own = {self.marker, STAGING} if self.whole else {self.marker}
+        own = {self.marker, STAGING} if self.in_one_go else {self.marker}
         return sorted({path.name for path in folder.iterdir()} - LITTER - own)
 
 
@@ -86,7 +88,7 @@ def _claim(folder: Path, kind: Output, lock: bool, stack: ExitStack) -> None:
 
     def release() -> None:
         with suppress(OSError):
-            if kind.whole or recognised or not kind.contents(folder):
+            if kind.in_one_go or recognised or not kind.contents(folder):
                 marker.unlink()
 
     try:
@@ -118,11 +120,11 @@ def staged(
     """Claims the folder, and gives a hidden one whose files move into it on success, `last` last.
 
     That is inside the folder, which may be a mount point that nothing can be renamed to. If the work is
-    `resumable`, its sub-folder `KEPT` outlasts any failure for which the input is not to blame.
+    `resumable`, its sub-folder `KEPT` outlasts a failure, unless the input is refused early on.
     """
     with claim(folder, kind):
         stage = folder / STAGING
-        keep, inherited = resumable, any((stage / KEPT).glob("*"))
+        keep, inherited, start = resumable, any((stage / KEPT).glob("*")), time.monotonic()
         try:
             # What a killed command left.
             _clear(stage, keep)
@@ -135,8 +137,9 @@ def staged(
                 file.replace(folder / file.name)
             keep = False
         except UserError as error:
-            # A mistyped command must not cost what an earlier one did.
-            keep = keep and (inherited or isinstance(error, WorkerKilled))
+            # Neither a mistyped command nor one damaged image may cost hours of work.
+            took_long = time.monotonic() - start > WORTH_KEEPING_S
+            keep = keep and (inherited or took_long or isinstance(error, WorkerKilled))
             raise
         except OSError as error:
             raise UserError(

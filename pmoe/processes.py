@@ -82,6 +82,8 @@ def process_pool(
         # After a fault or a signal, a worker may be in the middle of a long download.
         for process in pool._processes.values():
             process.terminate()
+        # Or the pool would wait for ever for the rest of a result that a worker was writing.
+        pool._result_queue._writer.close()  # type: ignore[attr-defined]
         pool.shutdown(cancel_futures=True)
 
 

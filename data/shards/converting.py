@@ -84,7 +84,9 @@ def _spool(path: Path, files: list[ImageFile], storing: Storing) -> Spool:
                 done.images.append((sink.tell(), sink.write(moments(pixels).tobytes() + data), content))
         return done
 
-    receipt = once([path], (storing, [file.stamp() for file in files]), _Receipt, write)
+    # A file that could not be read is tried again, as the cause may have been its disk or its permissions.
+    inputs = storing, [file.stamp() for file in files]
+    receipt = once([path], inputs, _Receipt, write, lasts=lambda done: not done.findings.faults)
     return Spool(path, np.array(receipt.images, SPOOLED), receipt.findings)
 
 

@@ -16,12 +16,11 @@ from pmoe import folders
 from pmoe.address import Address
 from pmoe.data import images
 from pmoe.data.config import DataConfig
-from pmoe.data.images import PixelRange
+from pmoe.data.images import LARGEST_RAW_SIDE, PixelRange
 from pmoe.data.shards import foreign, labels, manifest
 from pmoe.data.shards.download import allowed, download
 from pmoe.data.shards.manifest import (
     HASH,
-    LARGEST_RAW_SIDE,
     MAX_SIDE,
     PHOTO_SIDE,
     RECORD,
@@ -109,7 +108,9 @@ def index(
     indexes = [f"{split}-{number:06d}.index" for number, (split, _) in enumerate(shards)]
     # The folder of the shards is the usual place for their manifest.
     inside = any(not address.scheme and Path(address).is_relative_to(out.absolute()) for _, address in shards)
-    with folders.staged(out, folders.Output("shards", lambda _: inside, whole=True), manifest.NAME) as stage:
+    with folders.staged(
+        out, folders.Output("shards", lambda _: inside, in_one_go=True), manifest.NAME
+    ) as stage:
         folders.refuse_to_replace(out, [manifest.NAME, *indexes, *map(manifest.hashes_name, urls)])
         reading = Reading(size, grey, image_field, label_field)
 

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from pmoe.address import Address
 from pmoe.data.shards.download import download
-from pmoe.data.sources import celeba, cifar, flat_validation, folder, labelled, mnist
+from pmoe.data.sources import celeba, cifar, flat_validation, folder, imagenet, mnist
 from pmoe.data.sources.labelled import TableOptions
 from pmoe.data.sources.source import Source
 from pmoe.errors import UserError
@@ -21,12 +21,16 @@ RELEASES: dict[str, Callable[[Path, Path], Source]] = {
 }
 DOWNLOADS = {"mnist": mnist.downloads(), "cifar10": cifar.downloads(10), "cifar100": cifar.downloads(100)}
 DOWNLOAD_RETRIES = 5
+OF_PIXELS = ("digits", "mnist", "cifar10", "cifar100")
+"""The kinds that hold no image files."""
 
 
 def refuse_idle_options(
     kind: str, class_level: int | None, exclude: Sequence[str], labels: TableOptions
 ) -> None:
-    if (kind != "folder" and class_level is not None) or (kind not in ("folder", "imagenet") and exclude):
+    if (kind != "folder" and class_level is not None) or (
+        kind not in ("folder", "imagenet", "parquet") and exclude
+    ):
         raise UserError(f"--class-level and --exclude are for a folder of classes, not {kind}; drop them")
     if labels.paths and (kind not in ("folder", "imagenet") or class_level is not None):
         raise UserError(
@@ -57,14 +61,13 @@ def read(
         # pyarrow starts threads, and takes memory, as it is imported.
         from pmoe.data.sources import parquet
 
-        return parquet.read(source, scratch, labels.file_column, labels.label_columns)
+        return parquet.read(source, scratch, exclude, labels.file_column, labels.label_columns)
     files, others = folder.image_files(source, scratch, exclude)
-    if class_level is None and (
-        found := flat_validation.read(files, others, labels, scratch, kind == "imagenet")
-    ):
-        return found
+    found = flat_validation.SplitFolders(files)
+    if kind == "imagenet" or (class_level is None and imagenet.is_meant(found, others, labels)):
+        return imagenet.read(found, others, labels.paths, scratch)
     if labels.paths:
-        return labelled.read(files, labels)
+        return flat_validation.read_with_tables(found, labels)
     return folder.read(files, others, folder.as_placed(files), class_level)
 
 

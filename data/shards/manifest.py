@@ -12,8 +12,6 @@ from pmoe.section import Section, explain
 
 NAME = "manifest.json"
 MAX_SIDE = 2048
-LARGEST_RAW_SIDE = 128
-"""By default larger images are JPEG files, and whole."""
 PHOTO_SIDE = 224
 """The usual size of a model's input, for whole photos."""
 

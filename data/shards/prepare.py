@@ -11,10 +11,10 @@ from pydantic import BaseModel
 
 from pmoe import folders
 from pmoe.data import holdout
-from pmoe.data.images import PixelRange
+from pmoe.data.images import LARGEST_RAW_SIDE, PixelRange
 from pmoe.data.shards import inputs, manifest
 from pmoe.data.shards.converting import Spool, Storing, convert, intact, spooled
-from pmoe.data.shards.manifest import LARGEST_RAW_SIDE, PHOTO_SIDE, ImageFormat, Manifest, Shard
+from pmoe.data.shards.manifest import PHOTO_SIDE, ImageFormat, Manifest, Shard
 from pmoe.data.shards.resuming import once
 from pmoe.data.shards.survey import Say, check_options, survey
 from pmoe.data.shards.writer import Indexed, hashes_of, write_manifest, write_shard
@@ -27,7 +27,7 @@ from pmoe.processes import in_parallel
 
 IMAGENET_SHORT_SIDE = 256
 SHARD_BYTES = 64 * 2**20
-SHARDS = folders.Output("shards", whole=True)
+SHARDS = folders.Output("shards", in_one_go=True)
 
 Splits = dict[str, Sequence[Sample]]
 
@@ -55,10 +55,16 @@ def prepare(
     """`validation` and `test` are counts or, below 1, shares of the training images."""
     check_options(size, pixel_range, short_side)
     inputs.refuse_idle_options(kind, class_level, exclude, labels)
-    if short_side and encoding == "raw":
-        raise UserError("whole photos are stored as JPEG; drop --encoding raw, or give --size for squares")
-    if kind == "imagenet" and not (size or short_side or encoding == "raw"):
-        size, short_side = PHOTO_SIDE, IMAGENET_SHORT_SIDE
+    if short_side and (encoding == "raw" or kind in inputs.OF_PIXELS):
+        raise UserError(
+            f"--short-side is for photos that are stored as JPEG; give --size {short_side} instead"
+        )
+    if short_side and size and size > short_side:
+        raise UserError(f"--size {size} would enlarge photos of --short-side {short_side}; raise that")
+    if kind == "imagenet" and encoding != "raw":
+        size = size or min(PHOTO_SIDE, short_side or PHOTO_SIDE)
+        if size > LARGEST_RAW_SIDE:
+            short_side = short_side or size * IMAGENET_SHORT_SIDE // PHOTO_SIDE
     with folders.staged(out, SHARDS, last=manifest.NAME, resumable=True) as stage:
         work = stage / folders.KEPT
         if any(work.iterdir()):

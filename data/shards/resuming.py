@@ -11,9 +11,13 @@ from pydantic import BaseModel
 
 
 def once[Result: BaseModel](
-    files: Sequence[Path], inputs: object, kind: type[Result], make: Callable[[], Result]
+    files: Sequence[Path],
+    inputs: object,
+    kind: type[Result],
+    make: Callable[[], Result],
+    lasts: Callable[[Result], bool] = lambda _: True,
 ) -> Result:
-    """`make` writes the files, unless it has already from inputs with the same `repr`."""
+    """`make` writes the files, unless a result that `lasts` was made from inputs with the same `repr`."""
     receipt = files[0].with_suffix(".receipt")
     digest = hashlib.sha256(ascii(inputs).encode()).hexdigest()
     with suppress(OSError, ValueError):
@@ -21,7 +25,8 @@ def once[Result: BaseModel](
         if earlier == digest and all(map(Path.exists, files)):
             return kind.model_validate(json.loads(result))
     receipt.unlink(missing_ok=True)
-    made = make()
+    if not lasts(made := make()):
+        return made
     for file in files:
         # Or after a loss of power the receipt could be there, and the data not.
         with file.open("rb") as written:

@@ -33,7 +33,7 @@ class Placed(NamedTuple):
 
 def image_files(path: Path, scratch: Path, exclude: Sequence[str] = ()) -> tuple[Files, Files]:
     """Those that are named as images, and the others."""
-    every = _without(list_files(path, scratch), exclude)
+    every = without(list_files(path, scratch), exclude)
     if not (files := every.where(lambda _, name: is_image(name))):
         if any(file.name.suffix == ".parquet" for file in every):
             raise UserError(f"{path} holds Parquet files; give it to `pmoe data prepare parquet`")
@@ -70,7 +70,7 @@ def read(files: Files, others: Files, placed: list[Placed], level: int | None = 
     for split, group in groups.items():
         strays += [each for each, name in zip(group, names[split], strict=True) if name not in labels]
     if strays:
-        raise UserError(_no_label(_files_of(strays, files), files, others, bool(labels)))
+        raise UserError(no_label(_files_of(strays, files), files, others, bool(labels)))
     if len(labels) < 2:
         raise UserError(
             f"{files.source} has training images of {list(labels)} only; give a folder of two or more class "
@@ -89,7 +89,7 @@ def _files_of(placed: list[Placed], files: Files) -> Files:
     return files.only(each.files for each in placed)
 
 
-def _without(files: Files, exclude: Sequence[str]) -> Files:
+def without(files: Files, exclude: Sequence[str]) -> Files:
     """A pattern is the path of a file or folder, or the end of one. After `./` it is the whole path."""
     for pattern in exclude:
         start = pattern.removeprefix(".") if pattern.startswith("./") else f"*/{pattern.lstrip('/')}"
@@ -186,7 +186,7 @@ def _class_of(placed: Placed, level: int) -> str:
     return "/".join(placed.folders[level - 1 : level] if level else placed.folders)
 
 
-def _no_label(strays: Files, files: Files, others: Files, any_class: bool) -> str:
+def no_label(strays: Files, files: Files, others: Files, any_class: bool) -> str:
     """Names the fewest folders, or files, that hold just the images with no label."""
     labelled = {group.folder for group in files.groups} - {group.folder for group in strays.groups}
     needed = {parent for folder in labelled for parent in (folder, *folder.parents)}

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from pmoe.data import images
 from pmoe.data.sources.files import list_files, stamp_of
-from pmoe.data.sources.folder import with_test_split
+from pmoe.data.sources.folder import with_test_split, without
 from pmoe.data.sources.labelled import in_order
 from pmoe.data.sources.lazy import Lazy, picked
 from pmoe.data.sources.source import Source, numbered, split_named
@@ -29,7 +29,6 @@ MAX_CLASSES = 100_000
 HIDDEN = -1
 SHARD_NUMBER = re.compile(r"-\d+-of-\d+.*|\d+")
 PROBES = 64
-LARGEST_OWN_SIDE = 128
 BUFFER_BYTES, BATCH_ROWS = 2**20, 64
 
 
@@ -100,10 +99,12 @@ class Row(NamedTuple):
         return self.column, self.in_file, stamp_of(self.path)
 
 
-def _paths_by_split(source: Path, scratch: Path) -> dict[str, list[Path]]:
+def _paths_by_split(source: Path, scratch: Path, exclude: Sequence[str]) -> dict[str, list[Path]]:
     if source.is_file() and source.suffix.lower() == ".parquet":
         return {"train": [source]}
-    files = list_files(source, scratch).where(lambda _, name: name.lower().endswith(".parquet"))
+    files = without(list_files(source, scratch), exclude).where(
+        lambda _, name: name.lower().endswith(".parquet")
+    )
     if not files or not files.unpacked:
         raise UserError(f"{source} is no folder of .parquet files; give the data set's folder, unpacked")
     paths, versions = defaultdict(list), defaultdict(set)
@@ -114,14 +115,14 @@ def _paths_by_split(source: Path, scratch: Path) -> dict[str, list[Path]]:
         versions[split].add((file.name.parent, SHARD_NUMBER.sub("", file.name.stem) if split else ""))
     if None in paths and len(paths) > 1:
         raise UserError(
-            f"{paths[None][0]} is named for none of train, validation and test; rename it, or move it away"
+            f"{paths[None][0]} is named for none of train, validation and test; rename it, or --exclude it"
         )
     for split, own in versions.items():
         if len(own) > 1:
             first, second = (source / place / f"{stem}*" for place, stem in sorted(own)[:2])
             raise UserError(
                 f"{first} and {second} could each be the {split or 'train'} split; give the folder of one "
-                "as --source, or move the other away"
+                "as --source, or --exclude the other"
             )
     if not paths.keys() & {"train", None}:
         raise UserError(f"{source} has no file named for the train split; download those too")
@@ -204,13 +205,19 @@ def _shape(rows: Sequence[Row]) -> tuple[int, int, int]:
         with suppress(UserError):
             sizes.add(images.eight_bits(images.decode(row.read(), str(row)), None).size)
     width, height = sizes.pop() if len(sizes) == 1 else (64, 64)
-    return (3, height, width) if max(height, width) <= LARGEST_OWN_SIDE else (3, 64, 64)
+    return (3, height, width) if max(height, width) <= images.LARGEST_RAW_SIDE else (3, 64, 64)
 
 
-def read(source: Path, scratch: Path, image_column: str | None, label_columns: Sequence[str]) -> Source:
+def read(
+    source: Path,
+    scratch: Path,
+    exclude: Sequence[str],
+    image_column: str | None,
+    label_columns: Sequence[str],
+) -> Source:
     if len(label_columns) > 1:
         raise UserError("a Parquet data set has one class an image; give one --label-column")
-    paths = _paths_by_split(source, scratch)
+    paths = _paths_by_split(source, scratch, exclude)
     with _reading(first := paths["train"][0]):
         schema = pq.read_schema(first)
     described = _class_names(schema)
@@ -232,10 +239,12 @@ def read(source: Path, scratch: Path, image_column: str | None, label_columns: S
                 places[split].append(_labels(path, label, described.get(label), seen))
         totals = {int(total) for path in own for total in re.findall(r"-of-(\d+)", path.name)} or {len(own)}
         if len(totals) > 1 or len(own) > min(totals):
-            raise UserError(f"{own[0].parent} has {split} files of two versions; move the older ones away")
+            raise UserError(f"{own[0].parent} has {split} files of two versions; --exclude the older ones")
         if len(own) < min(totals):
             notes.append(f"this is a partial copy, with {len(own)} of the {min(totals)} {split} files")
 
+    if len({isinstance(value, str) for value in seen}) > 1:
+        raise UserError(f"{label} holds names in some files and numbers in others; save them all alike")
     classes = described.get(label) or in_order(set(map(str, seen)))
     if len(classes) < 2:
         raise UserError(f"the column {label} gives the classes {classes} only; name another --label-column")

@@ -72,7 +72,7 @@ def is_export(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and read_json(folder / CONFIG).get("format") == FORMAT
 
 
-EXPORT = folders.Output("export", is_export, whole=True)
+EXPORT = folders.Output("export", is_export, in_one_go=True)
 
 
 def read_export(folder: Path) -> tuple[Description, dict[str, Tensor]]:

@@ -21,7 +21,7 @@ from pmoe.models.layer import moe_layers
 from pmoe.studies.overlays import draw_routing, watching_routers
 from pmoe.studies.prediction.outputs import Output, Prediction
 
-DRAWINGS = folders.Output("routing", whole=True, option="--draw ")
+DRAWINGS = folders.Output("routing", in_one_go=True, option="--draw ")
 
 
 class Predictor:

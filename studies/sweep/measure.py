@@ -12,6 +12,7 @@ from pmoe.engine.training.evaluate import evaluate, rows_at_once
 from pmoe.engine.training.flops import flops_per_image
 from pmoe.engine.training.job import train
 from pmoe.models.layer import moe_layers
+from pmoe.processes import set_rank_cores
 from pmoe.studies.hessian import Curvature
 from pmoe.studies.routing import hit_rates, observe
 from pmoe.studies.sweep.inference import inference_costs
@@ -25,7 +26,10 @@ ROUTED_IMAGES = 1000
 
 def _join(point: Point, threads: int) -> World:
     parallel = point.config.parallel
-    return join(parallel.model_copy(update={"threads": parallel.threads or threads}))
+    world = join(parallel.model_copy(update={"threads": parallel.threads or threads}))
+    # The sweep's other runs have the rest.
+    set_rank_cores(threads)
+    return world
 
 
 def _open(point: Point, options: StudyConfig, world: World) -> Trained:

@@ -12,7 +12,17 @@ from scipy.io import savemat
 from pmoe.data.shards.prepare import prepare
 from pmoe.data.sources.labelled import TableOptions
 from pmoe.errors import UserError
-from tests.data.samples import dataset, encoded, files_by_split, noise, photos, whole, write_files, write_tar
+from tests.data.samples import (
+    by_webdataset,
+    dataset,
+    encoded,
+    files_by_split,
+    noise,
+    photos,
+    whole,
+    write_files,
+    write_tar,
+)
 
 SYNSETS = ["n01440764", "n01443537", "n02119789"]
 TRUTH = {f"ILSVRC2012_val_{number:08d}": SYNSETS[at] for number, at in enumerate([2, 0, 1, 0], 1)}
@@ -108,10 +118,51 @@ def test_labels_that_could_be_wrong_are_refused(tmp_path, text, message):
     assert not (tmp_path / "out").exists()
 
 
-def test_any_flat_validation_folder_takes_its_labels_from_a_table(tmp_path):
-    source = write_files(tmp_path / "in", photos(["train/cat", "train/dog", "val"], 2))
-    table = write_files(tmp_path, {"val.csv": "file,label\n0.png,dog\n1.png,cat\n"}) / "val.csv"
-    prepare("folder", tmp_path / "out", source, labels=TableOptions([table]), say=len)
+@pytest.mark.parametrize("kind", ["imagenet", "folder"])
+def test_no_stray_image_or_second_table_leads_to_another_reading(tmp_path, kind):
+    boxes = "ImageId,PredictionString\n0,n01440764 1 2 3 4\n"
+    more = {
+        "LOC_val_solution.csv": KAGGLE,
+        "LOC_train_solution.csv": boxes,
+        "preview.png": photos("a")["a/0.png"],
+    }
+    source = imagenet(tmp_path / "in", more)
+    labels = TableOptions(sorted(source.glob("*.csv")))
+    with pytest.raises(UserError, match=r"preview\.png has no label.*--exclude \./preview\.png"):
+        prepare(kind, tmp_path / "out", source, labels=labels, say=len)
+    assert (
+        prepare(kind, tmp_path / "out", source, labels=labels, exclude=["./preview.png"], say=len).classes
+        == SYNSETS
+    )
+    assert classes_of_test(tmp_path / "out") == TRUTH
+
+
+@pytest.mark.parametrize(
+    ("options", "side", "stored"),
+    [
+        ({}, 224, 256),
+        ({"short_side": 280}, 224, 280),
+        ({"short_side": 160}, 160, 160),
+        ({"size": 140}, 140, 160),
+    ],
+)
+def test_imagenets_size_and_short_side_have_defaults_of_their_own(tmp_path, options, side, stored):
+    source = write_files(tmp_path / "in", photos([f"train/{synset}" for synset in SYNSETS], 1, 300))
+    assert prepare("imagenet", tmp_path / "out", source, **options, say=len).layout.height == side
+    assert {s["jpg"].shape[0] for s in by_webdataset(tmp_path / "out", "train").values()} == {stored}
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("val.csv", "0.png,dog\n1.png,cat"),
+        ("val/labels.csv", "0.png,dog\n1.png,cat"),
+        ("labels.csv", "val/0.png,dog\nval/1.png,cat"),
+    ],
+)
+def test_any_flat_validation_folder_takes_its_labels_from_a_table(tmp_path, name, rows):
+    source = write_files(tmp_path / "in", photos(["train/cat", "train/dog", "val"], 2) | {name: rows})
+    prepare("folder", tmp_path / "out", source, labels=TableOptions([source / name]), say=len)
     found = files_by_split(tmp_path / "out")
     assert len(found["train"]) == 4 and found["test"] == {"val/0.png": "dog", "val/1.png": "cat"}
 
@@ -174,6 +225,13 @@ ONE = parquet(noise(4, 4, 4, 3), [0, 1, 2, 0])
         ({"160px/train.parquet": ONE, "320px/train.parquet": ONE}, "could each be the train split"),
         ({"train.parquet": ONE, "extra.parquet": ONE}, "named for none"),
         ({"train-0-of-1.parquet": ONE, "train-0-of-2.parquet": ONE}, "two versions"),
+        (
+            {
+                "train.parquet": parquet(noise(2, 4, 4, 3), ["a", "b"], names=None),
+                "test.parquet": parquet(noise(2, 4, 4, 3), [0, 1], names=None),
+            },
+            "names in some files",
+        ),
         ({"test.parquet": ONE}, "no file named for the train split"),
         (
             {"train.parquet": ONE, "test.parquet": parquet(noise(1, 4, 4, 3), [0], names=NAMES[::-1])},

@@ -5,7 +5,9 @@ import tracemalloc
 
 import pytest
 
+from pmoe import folders
 from pmoe.data.shards import converting, prepare
+from pmoe.data.sources.files import File
 from pmoe.errors import UserError
 from tests.data.samples import encoded, noise, photos, write_files
 
@@ -80,6 +82,20 @@ def test_nothing_stale_is_kept(tmp_path, source, change):
     run(source, tmp_path / "out", **options)
     run(source, tmp_path / "fresh", **options)
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+
+
+def test_after_a_long_run_only_what_could_not_be_read_is_tried_again(tmp_path, source, monkeypatch):
+    def failing(file, read=File.read):
+        return b"" if str(file.name) == "train/a/3.png" else read(file)
+
+    run(source, tmp_path / "unbroken")
+    monkeypatch.setattr(folders, "WORTH_KEEPING_S", 0)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="1 images cannot be read"):
+        patch.setattr(File, "read", failing)
+        run(source, tmp_path / "out")
+    decoded = counting(monkeypatch, converting.Storing, "stored")
+    run(source, tmp_path / "out")
+    assert len(decoded) == 1 and contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 
 def test_the_list_of_images_takes_a_few_bytes_for_each(tmp_path):
