@@ -1,6 +1,7 @@
 """What ImageNet's number of images costs, beside a tenth of it, by whole commands on small images.
 
-Here `ours` is the large set and `peer` the small one. Memory is the peak of a command's largest process.
+Here `ours` is the large set and `peer` the small one. Memory is the peak of a command's largest process,
+without the libraries and files that it maps, which would hide any growth.
 """
 
 import os
@@ -10,9 +11,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import simplejpeg
 import torch
 
@@ -21,7 +24,7 @@ from benchmarks.timing import Row
 COUNTS = {"ours": 1_300_000, "peer": 130_000}
 CLASSES, SIDE, BATCH = 1000, 16, 1024
 TRAIN = f"train tiny-vit data.pad_to=null train.batch_size={BATCH} train.epochs=1 eval.every=0".split()
-REPEATS = 3
+REPEATS, SAMPLING_S = 3, 0.02
 
 
 def _write_images(folder: Path, count: int) -> None:
@@ -37,17 +40,17 @@ def _write_images(folder: Path, count: int) -> None:
 def _measured(*words: object) -> tuple[float, float]:
     """A pmoe command's milliseconds and megabytes."""
     env = {name: value for name, value in os.environ.items() if name not in ("DS_ACCELERATOR", "LOCAL_RANK")}
-    # By way of a small process, as a child's peak starts from that of its parent.
-    report = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr); "
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    command, start = (
-        [sys.executable, "-c", report, sys.executable, "-m", "pmoe", *map(str, words)],
-        time.perf_counter(),
-    )
-    kilobytes = subprocess.run(command, check=True, capture_output=True, env=env).stdout
-    return 1000 * (time.perf_counter() - start), int(kilobytes) * 1024 / 1e6
+    command, peak = [sys.executable, "-m", "pmoe", *map(str, words)], 0
+    start = time.perf_counter()
+    with psutil.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                held = (each.memory_info() for each in (process, *process.children()))
+                peak = max(peak, *(own.rss - own.shared for own in held))
+            time.sleep(SAMPLING_S)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return 1000 * (time.perf_counter() - start), peak / 1e6
 
 
 def run(device: torch.device) -> Iterator[Row]:
