@@ -3,10 +3,7 @@
 import copy
 import hashlib
 import math
-import sys
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple, Self
@@ -25,6 +22,7 @@ from pmoe.data.loading.lookahead import downloading_ahead
 from pmoe.data.loading.order import LANES, BalancedOrder, Order
 from pmoe.data.loading.selection import select
 from pmoe.data.loading.sharded import Sharded
+from pmoe.data.loading.threads import StepRange, in_step_ranges, loaded_ahead
 from pmoe.data.shards.storage import Storage
 from pmoe.data.splits import Samples, Split
 from pmoe.errors import UserError
@@ -59,15 +57,6 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(field.to(device, non_blocking=True) for field in self))
-
-
-class Block(NamedTuple):
-    """Some steps' rows, which are read at once: that makes for long reads and little Python."""
-
-    ids: np.ndarray
-    """`[steps, rows]`."""
-    first_step: int | None = None
-    """None in evaluation."""
 
 
 class Dataset:
@@ -162,12 +151,12 @@ class Dataset:
             return batch
         return batch._replace(images=to_model_size(batch.images, self.info))
 
-    def _crop_draws(self, block: Block, rows: Sequence[int]) -> decoders.Draws | None:
-        if block.first_step is None or not (self.info.whole and self.config.resized_crop):
+    def _crop_draws(self, steps: StepRange, rows: Sequence[int]) -> decoders.Draws | None:
+        if steps.first_step is None or not (self.info.whole and self.config.resized_crop):
             return None
-        steps, rows_R = range(block.first_step, block.first_step + len(block.ids)), torch.tensor(rows)
+        numbers, rows_R = range(steps.first_step, steps.first_step + len(steps.ids)), torch.tensor(rows)
         return crop_draws(
-            torch.cat([noise.image_seeds(self.seed, step, rows_R) for step in steps]), self.config
+            torch.cat([noise.image_seeds(self.seed, step, rows_R) for step in numbers]), self.config
         )
 
     def _batches(
@@ -180,38 +169,30 @@ class Dataset:
         """`windows` has the ids of these `rows`, as `[steps, rows]`."""
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
-        def load(block: Block) -> list[Batch]:
-            draws = self._crop_draws(block, rows)
-            batch = self._read(split, block.ids.ravel(), first_step is not None, decode, draws)
+        def load(steps: StepRange) -> list[Batch]:
+            draws = self._crop_draws(steps, rows)
+            batch = self._read(split, steps.ids.ravel(), first_step is not None, decode, draws)
             if gpu is not None:
                 # Or every rank's threads would open a context on the first GPU.
                 with torch.cuda.device(gpu):
                     batch = Batch(*(field.pin_memory() for field in batch))
             return list(map(Batch._make, zip(*(field.split(len(rows)) for field in batch), strict=True)))
 
-        steps, threads = None, 0
+        together, threads = None, 0
         if split.encoded and self.workers:
-            # A block is at least a job, and enough are under way for each worker to have two.
+            # A range of steps is at least a job, and enough are under way for each worker to have two.
             job = decoders.job_rows(self.info)
-            steps = math.ceil(job / len(rows))
-            threads = 1 + math.ceil(2 * self.workers * job / (steps * len(rows)))
+            together = math.ceil(job / len(rows))
+            threads = 1 + math.ceil(2 * self.workers * job / (together * len(rows)))
         elif not split.in_memory:
             threads = RAW_THREADS if self.config.workers is None else self.workers
         with closing(windows), decoders.decoding(self.info, self.workers if split.encoded else 0) as decode:
-            yield from _ahead(load, _in_blocks(windows, first_step, steps), threads)
+            yield from loaded_ahead(load, in_step_ranges(windows, first_step, together), threads)
 
 
 def eval_share(count: int, rank: int, world: int) -> np.ndarray:
     """The samples of a split that this rank evaluates."""
     return np.arange(count * rank // world, count * (rank + 1) // world)
-
-
-def _in_blocks(windows: Iterable[np.ndarray], first_step: int | None, steps: int | None) -> Iterator[Block]:
-    """Each of at most that many steps."""
-    for ids in windows:
-        for part in np.split(ids, range(steps, len(ids), steps)) if steps else [ids]:
-            yield Block(part, first_step)
-            first_step = None if first_step is None else first_step + len(part)
 
 
 def _padded(rows: Samples, ids: np.ndarray) -> Batch:
@@ -234,26 +215,6 @@ def _padded(rows: Samples, ids: np.ndarray) -> Batch:
         padded(rows.groups, -1),
         padded(rows.key_patch, -1, 4),
     )
-
-
-def _ahead(load: Callable[[Block], list[Batch]], blocks: Iterable[Block], workers: int) -> Iterator[Batch]:
-    """Threads suffice, as they wait for decoders or make a few long calls that release the GIL."""
-    if not workers:
-        for block in blocks:
-            yield from load(block)
-        return
-    pool = ThreadPoolExecutor(workers, "pmoe-data")
-    pending: deque[Future[list[Batch]]] = deque()
-    try:
-        for block in blocks:
-            pending.append(pool.submit(load, block))
-            if len(pending) > workers:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
-    finally:
-        # A fault is reported at once, not after the other threads have used up their retries.
-        pool.shutdown(wait=not isinstance(sys.exception(), UserError), cancel_futures=True)
 
 
 def sized(info: DataInfo, config: DataConfig) -> DataInfo:

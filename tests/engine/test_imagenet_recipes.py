@@ -85,8 +85,8 @@ def shards(tmp_path_factory):
     return folder / "shards"
 
 
-def losses(world, shards):
-    keys = f"{SHRUNKEN} data.shards={shards} data.workers=1 data.cutmix=1 data.erase=0.5"
+def losses(world, shards, more=""):
+    keys = f"{SHRUNKEN} {more} data.shards={shards} data.workers=1 data.cutmix=1 data.erase=0.5"
     found = {}
     for name in RECIPES:
         sharded = [] if name == RECIPES[0] else [f"parallel.expert_ranks={world.size}"]
@@ -99,6 +99,13 @@ def test_each_recipe_takes_the_same_steps_on_one_rank_and_on_two(shards):
     torch.testing.assert_close(
         run_ranks(2, losses, shards)[0], run_ranks(1, losses, shards)[0], rtol=1e-4, atol=0
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_each_recipe_compiled_on_a_gpu_takes_the_cpus_steps(shards):
+    on_gpu = run_ranks(1, losses, shards, "train.compile=true", device="cuda")[0]
+    torch.testing.assert_close(on_gpu, run_ranks(1, losses, shards)[0], rtol=0.02, atol=0)
 
 
 def test_an_export_predicts_as_its_run_evaluated(shards, tmp_path):
