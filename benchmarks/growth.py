@@ -23,7 +23,8 @@ from benchmarks.timing import Row
 
 COUNTS = {"ours": 1_300_000, "peer": 130_000}
 CLASSES, SIDE, BATCH = 1000, 16, 1024
-TRAIN = f"train tiny-vit data.pad_to=null train.batch_size={BATCH} train.epochs=1 eval.every=0 log.every=999".split()
+QUIET = "eval.every=0", "log.every=999"
+TRAIN = "train", "tiny-vit", "data.pad_to=null", f"train.batch_size={BATCH}", "train.epochs=1", *QUIET
 REPEATS, SAMPLING_S = 3, 0.02
 
 

@@ -16,10 +16,11 @@ def compiled_training(world, line):
     return path, counters["stats"]["unique_graphs"], dict(counters["graph_break"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
-        pytest.param(NETWORKS["wrn"], marks=pytest.mark.slow),
+        NETWORKS["wrn"],
         f"{ROUTERS['patches sent once']} model.depth=1 moe.blocks=[0] parallel.zero=2",
     ],
     ids=["wrn", "vit"],

@@ -64,7 +64,11 @@ def test_drawn_batches_groups_and_ranks_take_the_plain_step_and_log_one_ranks_fi
     for kind, line in lines.items():
         print(ranks, line)
         assert_plain_steps(config_of(line), paths[kind], tolerance=2e-5)
-        assert paths[kind][1][0] == pytest.approx(alone[kind][1][0], rel=1e-4, abs=1e-5)
+        # The gradients' norms have been checked above, where a ReLU's input may round to either side of 0.
+        ours, theirs = (
+            {k: v for k, v in own[kind][1][0].items() if "grad_norm" not in k} for own in (paths, alone)
+        )
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
 
 
 @given(st.integers(1, 40), st.integers(1, 3), st.integers(1, 3), st.integers(1, 30))

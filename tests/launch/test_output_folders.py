@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from pmoe import folders
+from pmoe.data.shards import converting
 from pmoe.data.shards import prepare as preparing
 from pmoe.data.shards.index import index
 from pmoe.errors import UserError
@@ -107,7 +108,7 @@ def test_a_refusal_leaves_no_new_folder(tmp_path):
 
 
 def hang_in_the_workers():
-    preparing.encode = lambda *_: signal.pause()
+    converting.encode = lambda *_: signal.pause()
 
 
 def test_a_killed_prepare_takes_its_workers_along_and_frees_its_folder(tmp_path):
