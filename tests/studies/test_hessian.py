@@ -18,10 +18,9 @@ TWO_LAYER = "model.patch=2 model.neurons=8 model.init_std=1"
 # The recipe, and for a model too large for an explicit Hessian, the parameters that are left free.
 MODELS = {
     "vit": (f"{VIT} moe.experts=0", None),
-    **{
-        router: (f"{MOE} moe.router={router}", None)
-        for router in ("expert_choice", "top_k", "soft", "mixture")
-    },
+    **{router: (f"{MOE} moe.router={router}", None) for router in ("expert_choice", "top_k", "mixture")},
+    # At width 2 a patch can be nearly 0 after LayerNorm, and scaling it to unit length magnifies rounding.
+    "soft": (f"{MOE} moe.router=soft model.dim=3", None),
     "cnn": (f"collage-cnn {TWO_LAYER}", None),
     "separate": (f"collage-separate {TWO_LAYER}", None),
     "joint": (f"collage-joint {TWO_LAYER} moe.router_std=0.5", None),
