@@ -4,7 +4,6 @@ Here `ours` is the large set and `peer` the small one. Memory is the peak of a c
 without the libraries and files that it maps, which would hide any growth.
 """
 
-import os
 import statistics
 import subprocess
 import sys
@@ -19,7 +18,7 @@ import psutil
 import simplejpeg
 import torch
 
-from benchmarks.timing import Row
+from benchmarks.timing import Row, users_environment
 
 COUNTS = {"ours": 1_300_000, "peer": 130_000}
 CLASSES, SIDE, BATCH = 1000, 16, 1024
@@ -40,10 +39,9 @@ def _write_images(folder: Path, count: int) -> None:
 
 def _measured(*words: object) -> tuple[float, float]:
     """A pmoe command's milliseconds and megabytes."""
-    env = {name: value for name, value in os.environ.items() if name not in ("DS_ACCELERATOR", "LOCAL_RANK")}
     command, peak = [sys.executable, "-m", "pmoe", *map(str, words)], 0
     start = time.perf_counter()
-    with psutil.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
+    with psutil.Popen(command, env=users_environment(), stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 held = (each.memory_info() for each in (process, *process.children()))

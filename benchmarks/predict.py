@@ -1,7 +1,6 @@
 """`pmoe predict` on a folder of photos, beside the script that one would write. Both are whole commands."""
 
 import csv
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.photo_files import in_two_classes, photos_in
-from benchmarks.timing import Row, interleaved
+from benchmarks.timing import Row, interleaved, users_environment
 
 COUNT = 3000
 MODELS = {
@@ -42,9 +41,9 @@ with open(sys.argv[3], "w", newline="") as file:
 
 
 def _python(*words: object) -> None:
-    # Without this process's settings, as a user would start it.
-    env = {name: value for name, value in os.environ.items() if name not in ("DS_ACCELERATOR", "LOCAL_RANK")}
-    subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True, env=env)
+    subprocess.run(
+        [sys.executable, *map(str, words)], check=True, capture_output=True, env=users_environment()
+    )
 
 
 def _pmoe(*words: object) -> None:

@@ -1,5 +1,6 @@
 """Interleaved timing, and the rows that a suite gives."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -13,6 +14,11 @@ Row = dict[str, Any]
 """A unique `case`, `ours_ms`, `peer_ms` and, where there is one, `floor_ms`; and any other figures."""
 GPU_CALLS = 10
 """Timed together, so that the host runs ahead of the device as it does in training."""
+
+
+def users_environment() -> dict[str, str]:
+    """For a command that is timed whole: without the settings that this process made as it joined its job."""
+    return {name: value for name, value in os.environ.items() if name not in ("DS_ACCELERATOR", "LOCAL_RANK")}
 
 
 def timed(work: Callable[[], object], device: torch.device) -> float:

@@ -29,8 +29,8 @@ class SplitFolders:
             self.by_split[split].append(each._replace(folders=each.folders[depth:]))
         self.classes = {each.folders[0] for each in self.by_split["train"] if each.folders}
         self.has_synsets = bool(self.classes) and all(map(SYNSET.fullmatch, self.classes))
-        self.flat = files.only(
-            each.files for each in self.by_split["validation"] if not self._has_class(each)
+        self.flat = folder.files_of(
+            [each for each in self.by_split["validation"] if not self._has_class(each)], files
         )
         """The validation images that are in no class's folder."""
 
@@ -40,7 +40,7 @@ class SplitFolders:
     def source(self, classes: Mapping[File, str], notes: list[str]) -> Source:
         """As if the `flat` images had been moved into the folders of these classes."""
         nothing = self.files.only([])
-        if strays := self.files.only(each.files for each in self.by_split[None]):
+        if strays := folder.files_of(self.by_split[None], self.files):
             raise UserError(folder.no_label(strays, self.files, nothing, any_class=True))
         names: dict[tuple[PurePosixPath, str], list[str]] = defaultdict(list)
         for file, name in classes.items():
@@ -63,9 +63,9 @@ class SplitFolders:
         return source._replace(notes=[*notes, *source.notes])
 
 
-def _classes_of(source: Source) -> dict[File, str | None]:
+def _labels_by_file(source: Source) -> dict[File, int]:
     return {
-        sample.image: source.classes[sample.label] if source.classes else None
+        sample.image: sample.label
         for samples in source.splits.values()
         for sample in samples
         if isinstance(sample.image, File)
@@ -82,7 +82,7 @@ def read_with_tables(found: SplitFolders, options: TableOptions) -> Source:
         return labelled.read(found.files, options)
     if not all(map(_is_named_for_validation, options.paths)):
         source = labelled.read(found.files, options)
-        if not _classes_of(source).keys() <= set(found.flat):
+        if not _labels_by_file(source).keys() <= set(found.flat):
             return source
     source = labelled.read(found.flat, options)
     if not source.classes:
@@ -91,4 +91,5 @@ def read_with_tables(found: SplitFolders, options: TableOptions) -> Source:
         raise UserError(
             f"{options.paths[0]} has the class {unknown[0]!r}, and train no such folder; rename one"
         )
-    return found.source({file: str(name) for file, name in _classes_of(source).items()}, list(source.notes))
+    classes = {file: source.classes[label] for file, label in _labels_by_file(source).items()}
+    return found.source(classes, list(source.notes))

@@ -70,7 +70,7 @@ def read(files: Files, others: Files, placed: list[Placed], level: int | None = 
     for split, group in groups.items():
         strays += [each for each, name in zip(group, names[split], strict=True) if name not in labels]
     if strays:
-        raise UserError(no_label(_files_of(strays, files), files, others, bool(labels)))
+        raise UserError(no_label(files_of(strays, files), files, others, bool(labels)))
     if len(labels) < 2:
         raise UserError(
             f"{files.source} has training images of {list(labels)} only; give a folder of two or more class "
@@ -80,12 +80,12 @@ def read(files: Files, others: Files, placed: list[Placed], level: int | None = 
     for split, group in groups.items():
         own = np.array([labels[name] for name in names[split]], np.int32)
         splits[split] = numbered(
-            split, _files_of(group, files), own.repeat([each.files.size for each in group])
+            split, files_of(group, files), own.repeat([each.files.size for each in group])
         )
     return Source(with_test_split(splits, notes), list(labels), (3, 64, 64), notes=notes)
 
 
-def _files_of(placed: list[Placed], files: Files) -> Files:
+def files_of(placed: list[Placed], files: Files) -> Files:
     return files.only(each.files for each in placed)
 
 
@@ -168,7 +168,7 @@ def _only_level(train: list[Placed], files: Files, notes: list[str]) -> int:
         raise UserError(
             f"the classes in {files.source} could be at several depths; give {', or '.join(readings)}"
         )
-    deeper = _files_of(nested, files)
+    deeper = files_of(nested, files)
     notes.append(
         f"{len(deeper):,} images in sub-folders, such as {deeper[0]}, have their outer folder's class"
     )

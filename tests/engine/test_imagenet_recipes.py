@@ -102,7 +102,6 @@ def test_each_recipe_takes_the_same_steps_on_one_rank_and_on_two(shards):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_each_recipe_compiled_on_a_gpu_takes_the_cpus_steps(shards):
     on_gpu = run_ranks(1, losses, shards, "train.compile=true", device="cuda")[0]
     torch.testing.assert_close(on_gpu, run_ranks(1, losses, shards)[0], rtol=0.02, atol=0)
