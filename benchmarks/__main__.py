@@ -7,7 +7,20 @@ from pmoe.engine.config.sections import ParallelConfig
 from pmoe.engine.runtime.world import join
 from pmoe.models.ops.bf16 import multiply_bf16_in_fp32
 
-SUITES = ("cluster", "traffic", "layer", "shapes", "wrn", "vit", "heads", "data", "growth", "save", "predict")
+SUITES = (
+    "cluster",
+    "traffic",
+    "layer",
+    "shapes",
+    "wrn",
+    "dense",
+    "vit",
+    "heads",
+    "data",
+    "growth",
+    "save",
+    "predict",
+)
 
 
 def main() -> None:

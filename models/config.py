@@ -45,7 +45,7 @@ class MoEConfig(Section):
     last: Size | None = None
     """Keep only this many of those blocks, from the end."""
     hidden: Size | None = None
-    """An MLP expert's hidden size. Default: 4 x dim in the ViT, 512 / experts in the ResNet's head."""
+    """An MLP expert's hidden size. Default: 4 x dim in the ViT, features / experts in the ResNet's head."""
     patch: Size = 1
     """The side of a routed patch on the WRN's feature map."""
     kernel: Literal[1, 3, 5, 7] = 1

@@ -37,6 +37,11 @@ class ObservedRouting(NamedTuple):
         sum_KE = member_BK.T.float() @ gate_BNE.sum(1)
         return sum_KE / sum_KE.sum(1, keepdim=True)
 
+    def mean_map(self) -> Tensor:
+        """`[E, rows, columns]`: each expert's and patch's share of all the gate weight."""
+        sum_NE = self.gate_BNE.sum(0)
+        return (sum_NE / sum_NE.sum()).T.unflatten(1, self.grid)
+
     def key_patches(self) -> Tensor:
         """`[B, N]`: the patches that meet each image's key cell."""
         assert self.sample.key_B4 is not None

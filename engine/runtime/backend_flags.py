@@ -1,6 +1,7 @@
 """Process-wide settings that make a device fast without changing what it computes."""
 
 import ctypes
+import gc
 import platform
 import warnings
 
@@ -27,6 +28,14 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def release_memory() -> None:
+    """Returns what a finished run has freed, which the allocators would keep for the next step."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _prefer_onednn() -> None:

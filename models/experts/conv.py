@@ -54,6 +54,13 @@ class ConvExperts(Experts):
         self.add("running_mean", (channels,), zeros, buffer=True)
         self.add("running_var", (channels,), ones, buffer=True)
 
+    def start_as_xavier(self) -> None:
+        """With the variance of Xavier's weights for each expert's conv."""
+        shape, init = self.inits["weight"]
+        fans = (shape[0] + shape[3]) * self.kernel**2
+        self.inits["weight"] = shape, init._replace(std=(2 / fans) ** 0.5)
+        self.reset_parameters()
+
     def dispatch(self, x_GSD: Tensor, plan: Plan) -> list[Tensor]:
         assert isinstance(plan, Slots)
         gated_EGCD = plan.dispatch(x_GSD) * plan.gate_EGC[..., None].to(x_GSD.dtype)

@@ -86,6 +86,8 @@ class WRNConfig(_Shipped):
     """The WRN's widening factor."""
     depth: Depth | None = None
     """The WRN's layers: 10, 16, 22, and so on. Default: 10."""
+    init: Literal["torch", "xavier"] = "torch"
+    """The WRN's initial weights. `xavier`, with zero biases, is Keras's and so the pMoE authors'."""
 
     moe_keys: ClassVar = {"blocks", "last", "patch", "kernel"}
     shrunken: ClassVar = {"model.width": 1}
@@ -185,6 +187,8 @@ class ViTConfig(_Shipped):
 
 
 class ResNetConfig(_Shipped):
+    channels: Annotated[int, Field(gt=0, le=1024)] = 64
+    """Of the ResNet's first stage. Each stage doubles them, so the head takes 8 times as many features."""
     dropout: Share = 0.1
     """Dropout in the hidden layer of the ResNet's head."""
 

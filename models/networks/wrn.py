@@ -77,6 +77,16 @@ class WRN(nn.Module):
             inputs = outputs
         self.norm = BatchNorm(inputs)
         self.head = nn.Linear(inputs, shape.classes)
+        if config.init == "xavier":
+            self._start_as_xavier()
+
+    def _start_as_xavier(self) -> None:
+        for module in self.modules():
+            if isinstance(module, ConvExperts):
+                module.start_as_xavier()
+            elif isinstance(module, nn.Conv2d) or module is self.head:
+                nn.init.xavier_uniform_(module.weight)
+                nn.init.zeros_(module.get_parameter("bias"))
 
     def forward(self, images_BCYX: Tensor) -> Tensor:
         # Twice, as a one-channel image has no layout for the stem to follow.

@@ -14,7 +14,7 @@ from pmoe.engine.training.job import train
 from pmoe.models.layer import moe_layers
 from pmoe.processes import set_rank_cores
 from pmoe.studies.hessian import Curvature
-from pmoe.studies.routing import hit_rates, observe
+from pmoe.studies.routing import ObservedRouting, hit_rates, observe
 from pmoe.studies.sweep.inference import inference_costs
 from pmoe.studies.sweep.result import Evaluation, Result, Score
 from pmoe.studies.sweep.study import Point, StudyConfig
@@ -61,18 +61,25 @@ def measure(point: Point, options: StudyConfig, threads: int) -> Result:
             for name, value in test.items()
             if name != "count" and "group" not in name and "/" not in name
         },
-        **{f"{split}_{metric}": score[metric] for split, score in scores.items()},
+        **{
+            f"{split}_{name}": score[name]
+            for split, score in scores.items()
+            for name in (metric, "loss")
+            if name in score
+        },
         **{name: value for name, value in test.items() if "group" in name or "/" in name},
     }
     if options.best:
         row["best_epoch"] = run.step / schedule.epoch_steps
-    row |= _hits(run) | _curvature(run, options.hessian)
+    routing = _last_routing(run, "test")
+    row |= _hits(run, routing) | _curvature(run, options)
     result = Result(
         best=options.best,
         hessian=options.hessian,
         score=Score(metric, run.task.higher_is_better),
         row=row,
         evaluations=evaluations,
+        routing=routing.mean_map().sum(0).tolist() if routing else [],
         data_fingerprint=run.dataset.fingerprint,
     )
     result.write(point.folder)
@@ -96,12 +103,16 @@ def _evaluations(point: Point, run: Trained, schedule: Schedule, closing: float)
     return evaluations
 
 
-def _hits(run: Trained) -> Row:
-    """Of the last MoE layer, where the data knows its key patch."""
-    if not run.dataset.info.key_side or not moe_layers(run.network):
+def _last_routing(run: Trained, split: str) -> ObservedRouting | None:
+    layers = observe(run, run.sample(split, ROUTED_IMAGES)) if moe_layers(run.network) else {}
+    return next(reversed(layers.values()), None)
+
+
+def _hits(run: Trained, test: ObservedRouting | None) -> Row:
+    """Where the data knows its key patch."""
+    if not run.dataset.info.key_side or test is None or (train := _last_routing(run, "train")) is None:
         return {}
-    seen = [[*observe(run, run.sample(split, ROUTED_IMAGES)).values()][-1] for split in ("train", "test")]
-    hits = hit_rates(seen[0], seen[1])
+    hits = hit_rates(train, test)
     means = {
         f"key_{name}": sum(getattr(hit, name) * hit.images for hit in hits) / sum(hit.images for hit in hits)
         for name in ("routed", "first", "top4")
@@ -109,10 +120,11 @@ def _hits(run: Trained) -> Row:
     return means | {f"key_first/{run.dataset.info.classes[hit.label]}": hit.first for hit in hits}
 
 
-def _curvature(run: Trained, images: int) -> Row:
+def _curvature(run: Trained, options: StudyConfig) -> Row:
     row: Row = {}
-    for split in ("train", "test") if images else ():
-        curvature = Curvature(run.network, run.task, run.batches(run.sample(split, images)))
+    for split in ("train", "test") if options.hessian else ():
+        batches = run.batches(run.sample(split, options.hessian), options.hessian_batch_size)
+        curvature = Curvature(run.network, run.task, batches)
         row[f"{split}_eigenvalue"] = curvature.top(1)[0][0]
         row[f"{split}_trace"], row[f"{split}_trace_error"] = curvature.trace()
     return row

@@ -45,6 +45,8 @@ class Result(BaseModel):
     score: Score = ACCURACY
     row: Row
     evaluations: list[Evaluation]
+    routing: list[list[float]] = []
+    """For each row and column of the last MoE layer's patches, its share of the gate weight."""
     data_fingerprint: str = ""
     """Its checkpoints have that too, but may have been deleted to save space."""
 

@@ -50,6 +50,8 @@ class StudyConfig(Section):
     """Test the best checkpoint on validation, not the last."""
     hessian: NonNegativeInt = 0
     """Add each run's top eigenvalue and trace, on this many images of each split."""
+    hessian_batch_size: PositiveInt = 50
+    """How many of those images at a time, which changes only the speed and the memory."""
     inference: NonNegativeInt = 0
     """Add a table of inference costs at this batch size."""
 

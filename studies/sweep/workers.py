@@ -27,6 +27,8 @@ def _start(slots: "SimpleQueue[int]") -> None:
 
 
 def _call[T](function: Callable[..., T], *args: Any) -> T | UserError | None:
+    from pmoe.engine.runtime.backend_flags import release_memory
+
     try:
         return None if signals.received() else function(*args)
     except Stopped:
@@ -35,6 +37,8 @@ def _call[T](function: Callable[..., T], *args: Any) -> T | UserError | None:
         return UserError(f"{error}; leave that run out, or sweep with a lower optim.lr in another --out")
     except UserError as error:
         return UserError(str(error))
+    finally:
+        release_memory()
 
 
 class Workers:
