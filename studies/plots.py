@@ -49,7 +49,7 @@ def heat_map(
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=largest, aspect="auto", interpolation="none")
     axes.grid(False)
     for axis, names in ((axes.yaxis, rows), (axes.xaxis, columns)):
-        every = -(-len(names) // MAX_LABELS)
+        every = max(1, -(-len(names) // MAX_LABELS))
         axis.set_ticks(range(0, len(names), every), names[::every])
     if max(shares.shape) <= 12:
         for (row, column), share in np.ndenumerate(shares):

@@ -40,7 +40,7 @@ class ObservedRouting(NamedTuple):
     def mean_map(self) -> Tensor:
         """`[E, rows, columns]`: each expert's and patch's share of all the gate weight."""
         sum_NE = self.gate_BNE.sum(0)
-        return (sum_NE / sum_NE.sum()).T.unflatten(1, self.grid)
+        return (sum_NE / sum_NE.sum().clamp(min=1e-30)).T.unflatten(1, self.grid)
 
     def key_patches(self) -> Tensor:
         """`[B, N]`: the patches that meet each image's key cell."""

@@ -1,6 +1,7 @@
 """The figures of one run. B images, N patches, E experts, C channels, Y x X pixels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,6 +73,23 @@ def class_by_expert(routing: ObservedRouting, classes: Sequence[str]) -> Figure:
     names = [plots.shortened(name, 32) for name in classes]
     plots.heat_map(axes, shares_KE, names, [*map(str, range(shares_KE.shape[1]))])
     axes.set(xlabel="expert", ylabel="class")
+    return figure
+
+
+def mean_map(routing: ObservedRouting) -> Figure:
+    """The mean image, then where all experts look, then where each of the most used does."""
+    images, share_EYX = routing.sample.images, routing.mean_map()
+    maps = {"all experts": share_EYX.sum(0)} | {
+        f"expert {e}": share_EYX[e] for e in most_used(routing.gate_BNE)
+    }
+    pixels_YX3 = shown_pixels(images.float().mean(0).to(images.dtype)).numpy()
+    figure, panels = plots.panels(1 + len(maps), 1 + len(maps), (1.15, 1.3))
+    for axes, title in zip(panels, ["mean image", *maps], strict=True):
+        drawn = axes.imshow(pixels_YX3, interpolation="none")
+        axes.set(title=title, xticks=[], yticks=[], frame_on=False)
+        if title in maps:
+            style: dict[str, Any] = {"cmap": "inferno", "vmin": 0, "alpha": 0.7, "interpolation": "none"}
+            axes.imshow(maps[title].numpy(), extent=drawn.get_extent(), **style)
     return figure
 
 

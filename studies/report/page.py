@@ -121,6 +121,9 @@ def _parts(run: Trained, lines: Sequence[metrics.Metrics], images: int) -> Itera
         note = "Test images. The patches that an expert took are orange, and brighter for a larger gate."
         note += " The blue square is the cell that decides the label." if trained else ""
         yield Part(section, "Patches taken", note, figures.patches_taken(routing, classes))
+        if routing.grid != (1, 1):
+            note = f"The mean gate weight on each patch, in {count:,} test images. Brighter is more."
+            yield Part(section, "Where the experts look", note, figures.mean_map(routing))
         if trained:
             note = (
                 "How often the cell that decides the label was found, and in brackets how often chance would "

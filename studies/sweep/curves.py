@@ -1,5 +1,6 @@
 """A study's figures. Error bars are one standard deviation over seeds."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from pmoe.studies import plots
 from pmoe.studies.tables import Row
 
 COSTS = {"samples": "training samples", "seconds": "training time, s", "flops": "training FLOPs"}
+MAX_MAPS = 16
 
 
 def _label(keys: Sequence[str], values: Sequence[Any]) -> str:
@@ -73,4 +75,26 @@ def success(summary: Sequence[Row], keys: Sequence[str], target: float, metric: 
         axes.set(title=title, xlabel=axis, ylabel=COSTS["samples"])
         axes.invert_yaxis()
     figure.suptitle(f"Seeds that reach {shown(metric, target)}, %")
+    return figure
+
+
+def routing(shares: Sequence[Row], keys: Sequence[str]) -> Figure:
+    """A map of the image for each of the first variants, at its largest training size, on one scale."""
+    variants: dict[str, list[Row]] = {}
+    for row in shares:
+        variants.setdefault(_label(keys, [row[key] for key in keys]), []).append(row)
+    maps = {}
+    for label, rows in [*variants.items()][:MAX_MAPS]:
+        samples = max(row["samples"] for row in rows)
+        patches = sorted((r["row"], r["column"], r["share"]) for r in rows if r["samples"] == samples)
+        down = patches[-1][0] + 1
+        maps[f"{textwrap.fill(label, 36)}\n{samples:,} samples"] = np.array(
+            [share for *_, share in patches]
+        ).reshape(down, -1)
+    figure, panels = plots.panels(len(maps), 4, (2.8, 3.1))
+    largest = max(np.nanmax(each) for each in maps.values())
+    for axes, (title, each) in zip(panels, maps.items(), strict=True):
+        plots.heat_map(axes, each, [], [], largest)
+        axes.set(title=title, aspect="equal")
+    figure.suptitle("Each patch's share of the gate weight, %")
     return figure

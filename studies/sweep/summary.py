@@ -75,6 +75,17 @@ def _first_reached(result: Result, target: float) -> Row:
     return {f"reached_{name}": getattr(first, name, None) for name in ("epoch", "seconds", "flops")}
 
 
+def _routing(done: Sequence[tuple[Point, Result]], keys: Sequence[str]) -> list[Row]:
+    """Each patch's share of the gate weight, over the seeds. A head that routes whole images has no map."""
+    shares = [
+        point.variant | {"row": row, "column": column, "samples": result.row["samples"], "share": share}
+        for point, result in done
+        if np.size(result.routing) > 1
+        for (row, column), share in np.ndenumerate(np.array(result.routing))
+    ]
+    return over_seeds(shares, [*keys, "row", "column"])
+
+
 def write_summary(study: Study, done: Sequence[tuple[Point, Result]], inference: Sequence[Row]) -> str:
     """Writes the tables and figures of the runs that are done, and gives the main tables as text."""
     keys, out = list(study.points[0].variant), study.out
@@ -99,13 +110,20 @@ def write_summary(study: Study, done: Sequence[tuple[Point, Result]], inference:
         dict(zip(keys, key, strict=True)) | to_reach(curve, target, score) for key, curve in variants.items()
     ]
 
-    tables = {"results": rows, "summary": summary, "targets": targets, "inference": inference}
-    for row in (*rows, *summary, *targets):
+    maps = _routing(done, keys)
+    tables = {
+        "results": rows,
+        "summary": summary,
+        "targets": targets,
+        "routing": maps,
+        "inference": inference,
+    }
+    for row in (*rows, *summary, *targets, *maps):
         row["split"] = "test"
     for row in rows:
         row["reached_split"] = "test" if row.get(f"validation_{score.name}") is None else "validation"
     # What an earlier command wrote, and this one does not, would pass for these runs'.
-    for name in ("inference.csv", "success.png"):
+    for name in ("inference.csv", "success.png", "routing.csv", "routing.png"):
         (out / name).unlink(missing_ok=True)
     for name, table in tables.items():
         if table:
@@ -113,6 +131,8 @@ def write_summary(study: Study, done: Sequence[tuple[Point, Result]], inference:
     folders.write(out / "curves.png", plots.render(curves.against_costs(variants, keys, target, score.name)))
     if len(keys) > 1:
         folders.write(out / "success.png", plots.render(curves.success(summary, keys, target, score.name)))
+    if maps:
+        folders.write(out / "routing.png", plots.render(curves.routing(maps, keys)))
     shown = [*keys, "samples", "seeds", "split", score.name, f"{score.name}_std", "seconds", "flops"]
     brief = [{name: row[name] for name in shown} for row in summary]
     return "\n\n".join(as_text(table) for table in (brief, targets, inference) if table)

@@ -16,6 +16,9 @@ from pmoe.processes import end_with_parent
 SAVED = "the runs are saved"
 BYTES_A_JOB = 4 * 2**30
 """About what the papers' WRN takes on a CPU."""
+SPINS = "3000"
+"""How long an OpenMP thread spins before it sleeps. The default is 100 times this, and beside other work a
+thread then spins on the core that the one it waits for needs."""
 
 
 def _start(slots: "SimpleQueue[int]") -> None:
@@ -54,6 +57,7 @@ class Workers:
         self.cores = devices.threads(*devices.core_shares([devices.here(0, torch.device("cpu"))])[0])
         room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // BYTES_A_JOB
         self.jobs = max(1, min(tasks, jobs or gpus or min(self.cores, room)))
+        os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
         # One server does the slow imports for all. With a GPU they may start CUDA, which no fork survives.
         context = multiprocessing.get_context("spawn" if gpus else "forkserver")
         context.set_forkserver_preload(["pmoe.studies.sweep.measure"])

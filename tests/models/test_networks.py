@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchvision
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -80,6 +81,33 @@ def test_the_three_resnet_heads_are_matched_in_size(head, count):
     total = count_of(f"cifar10-resnet18-{head} moe.input_norm=false", Shape(3, 32, 32, 10))
     assert total == 11_168_832 + count
     assert round(total / 1e6, 2) == 11.44
+
+
+def test_the_resnets_trunk_is_torchvisions_and_can_be_narrowed():
+    trunk, theirs = network_of("cifar10-resnet18-dense").trunk, torchvision.models.resnet18()
+    theirs.conv1, theirs.maxpool, theirs.fc = trunk.conv1, torch.nn.Identity(), torch.nn.Identity()
+    assert trunk.layer3[0].conv1.weight.std().item() == pytest.approx((2 / 9 / 256) ** 0.5, rel=0.02)
+    trunk.load_state_dict({k: v for k, v in theirs.state_dict().items() if "num_batches" not in k})
+    torch.testing.assert_close(trunk.eval()(images(2)), theirs.eval()(images(2)))
+    narrow = network_of("cifar10-resnet18-sparse model.channels=4")
+    assert narrow.trunk(images(2)).shape == (2, 32)
+    assert narrow.head.experts.hidden == 32 // 8
+
+
+def test_the_wrn_can_start_as_keras_does():
+    state = network_of(
+        "celeba-smiling-wrn-pmoe model.width=2 model.init=xavier", Shape(3, 64, 64, 40)
+    ).state_dict()
+    fans = {
+        "blocks.1.conv1.weight": 9 * (32 + 64),
+        "blocks.1.shortcut.weight": 32 + 64,
+        "blocks.2.moe.experts.weight": 9 * (128 + 16),
+        "head.weight": 128 + 40,
+    }
+    for name, fan in fans.items():
+        assert state[name].std().item() == pytest.approx((2 / fan) ** 0.5, rel=0.04), name
+    assert state["blocks.2.moe.router.weight"].std().item() == pytest.approx(1e-4, rel=0.04)
+    assert not any(value.any() for name, value in state.items() if name.endswith("bias"))
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,18 @@ def test_the_overlay_lights_the_patches_that_the_expert_took(collage):
     assert tinted.sum() == 2
 
 
+def test_the_mean_map_lies_over_the_mean_image_by_rows_and_columns():
+    gate_BNE = torch.zeros(2, 8, 2)
+    gate_BNE[0, 6, 0], gate_BNE[1, 6, 0], gate_BNE[1, 1, 1] = 0.5, 1, 0.5
+    images = torch.tensor([0, 102], dtype=torch.uint8).view(2, 1, 1, 1).expand(2, 1, 8, 16)
+    panels = figures.mean_map(ObservedRouting(Subset(images, None, None, None), (2, 4), gate_BNE, None)).axes
+    (mean, all_experts), (_, second) = panels[1].images, panels[3].images
+    assert mean.get_array().mean() == pytest.approx(0.2)
+    assert all_experts.get_array().tolist() == [[0, 0.25, 0, 0], [0, 0, 0.75, 0]]
+    assert second.get_array().tolist() == [[0, 0.25, 0, 0], [0, 0, 0, 0]]
+    assert second.get_extent() == mean.get_extent()
+
+
 def test_a_class_token_is_no_patch_and_a_class_shares_out_its_gates(runs):
     run = Trained(open_run(runs / "vit"), CPU)
     (routing,) = observe(run, run.sample("test", 40)).values()
@@ -80,14 +92,15 @@ def test_the_page_stands_alone_and_tensorboard_has_its_figures(runs, tmp_path):
     names = ["<script>alert(1)</script>", r"$\nonsense$ 猫"]
     run.dataset.info = run.dataset.info.model_copy(update={"classes": names})
     page = write_report(run, tmp_path, 50).read_text("utf-8")
-    titles = ["Curves", *TEST_SPLIT, "Patches taken", "Key patch", "Class by expert", "Expert use"]
+    routing = ["Patches taken", "Where the experts look", "Key patch", "Class by expert", "Expert use"]
+    titles = ["Curves", *TEST_SPLIT, *routing]
     assert re.findall("<h3>(.*?)</h3>", page) == titles
     assert f"{metrics.read(run.path)[-1]['eval/accuracy']:.2%} of 200" in page
     assert "<script" not in page
     assert "&lt;script&gt;" in page
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))
     drawings = [base64.b64decode(data).decode() for data in re.findall('svg\\+xml;base64,(.*?)"', page)]
-    assert names[1] in drawings[1] and names[1] in drawings[4]
+    assert names[1] in drawings[1] and names[1] in drawings[5]
     tags = EventAccumulator(str(tmp_path / "tb")).Reload().Tags()["images"]
     assert [tag.split("/")[1] for tag in tags] == [
         title for title in titles if title not in ("Overall", "By class", "Key patch")

@@ -1,23 +1,31 @@
 import base64
 import csv
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
+import psutil
 import pytest
 import torch
 from torch import nn
 
 from pmoe import folders
 from pmoe.engine.checkpoints import checkpoint
+from pmoe.engine.checkpoints.stored import open_run
 from pmoe.engine.monitoring import metrics
+from pmoe.engine.runtime.backend_flags import tune
 from pmoe.errors import UserError
 from pmoe.models.layer import moe_layers
+from pmoe.studies.routing import observe
 from pmoe.studies.sweep.inference import working_bytes
 from pmoe.studies.sweep.runner import SWEEP, sweep
 from pmoe.studies.sweep.study import STUDIES, load_study
+from pmoe.studies.sweep.workers import Workers
+from pmoe.studies.trained import Trained
 from tests.data.samples import ATTRIBUTES, noise, write_files, write_shards
 from tests.launch.runs import contents
 from tests.ranks import run_ranks
@@ -65,6 +73,19 @@ def test_a_row_is_what_the_ordinary_trainer_gives(finished, tmp_path):
     assert (finished / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_routing_table_is_the_mean_gate_weight_on_the_test_images(finished):
+    shares = []
+    for row in table(finished)[-2:]:
+        trained = Trained(open_run(finished / row["run"]), torch.device("cpu"))
+        gate_BNE = observe(trained, trained.sample("test", 100))["moe"].gate_BNE
+        shares.append(float(gate_BNE[:, 1 * 4 + 3].sum() / gate_BNE.sum()))
+    rows = table(finished, "routing")
+    assert [row["model"] for row in rows] == ["joint"] * 2 * 16
+    (found,) = (row for row in rows if (row["samples"], row["row"], row["column"]) == ("80", "1", "3"))
+    assert float(found["share"]) == pytest.approx(sum(shares) / 2, rel=1e-4)
+    assert (finished / "routing.png").exists()
+
+
 def test_a_resume_runs_only_what_is_missing(finished, copy):
     before = table(finished)
     shutil.rmtree(copy / before[0]["run"])
@@ -99,7 +120,10 @@ def test_a_signal_saves_the_runs_under_way(tmp_path):
     keys = [*SMALL[:2], "study.models=cnn", "study.samples=40", "study.seeds=2", "train.steps=100000000"]
     command = [sys.executable, "-m", "pmoe", "sweep", "collage", "--out", tmp_path, "--jobs", "2", *keys]
     folders = [point.folder for point in load_study("collage", tmp_path, keys).points]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    env = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=env | {"OMP_DISPLAY_ENV": "verbose"}
+    ) as process:
         try:
             while process.poll() is None and not all(map(metrics.read, folders)):
                 time.sleep(0.1)
@@ -110,6 +134,8 @@ def test_a_signal_saves_the_runs_under_way(tmp_path):
     assert process.returncode == 128 + signal.SIGTERM, errors
     assert "run the same command" in errors
     assert "Traceback" not in errors
+    # As OpenMP itself says. With its default, a sweep beside other work takes many times as long.
+    assert "GOMP_SPINCOUNT = '3000'" in errors
     assert all(checkpoint.find(folder).metadata.step >= 100 for folder in folders)
 
 
@@ -129,11 +155,11 @@ TOYS = {
     "collage-l": (f"{COLLAGES} study.models=joint moe.capacity=[2,16]", 2),
     "collage-experts": (f"{COLLAGES} moe.experts=[2,40]", 2),
     "patterns": ("study.samples=20 train.steps=1 train.router_epochs=1 moe.capacity=2", 3),
-    "cifar10": (f"data.shards={{}}/cifar {WRN}", 3),
-    "vehicles": (f"data.shards={{}}/cifar {WRN}", 3),
-    "celeba-smiling": (f"data.shards={{}}/faces {WRN}", 3),
-    "celeba-spurious": (f"data.shards={{}}/faces {WRN}", 3),
-    "celeba-smiling-eyeglasses": (f"data.shards={{}}/faces {WRN}", 3),
+    "cifar10": (f"data.shards={{}}/cifar {WRN}", 5),
+    "vehicles": (f"data.shards={{}}/cifar {WRN} study.models=[wrn,no-routing]", 2),
+    "celeba-smiling": (f"data.shards={{}}/faces {WRN}", 5),
+    "celeba-spurious": (f"data.shards={{}}/faces {WRN} study.models=[wrn,wrn-pmoe]", 2),
+    "celeba-smiling-eyeglasses": (f"data.shards={{}}/faces {WRN} study.models=wrn-pmoe", 1),
     "heads": (
         f"data.shards={{}}/cifar {STEP} data.resize=8 data.validation=10 study.hessian=0 study.inference=2",
         3,
@@ -161,6 +187,30 @@ def test_every_shipped_study_runs_at_a_toy_size(name, shards, tmp_path):
     if "all-patches" in (models := {row["model"]: tmp_path / row["run"] for row in rows}):
         (layer,) = moe_layers(checkpoint.find(models["all-patches"]).network()).values()
         assert layer.config.capacity == layer.router.patches
+        routers = {
+            model: checkpoint.find(models[model]).network().blocks[-1].moe.router.weight
+            for model in ("wrn-pmoe", "random-router", "no-routing")
+        }
+        # With a gate of 1 a router has no gradient, so that one is as all began.
+        assert torch.equal(routers["random-router"], routers["no-routing"])
+        assert not torch.equal(routers["wrn-pmoe"], routers["no-routing"])
+        shares = [float(row["share"]) for row in table(tmp_path, "routing") if row["model"] == "no-routing"]
+        assert shares == pytest.approx([1 / layer.router.patches] * layer.router.patches)
+
+
+def _resident_bytes(garbage):
+    """Leaves freed memory and a reference cycle behind, as a run does."""
+    resident = psutil.Process().memory_info().rss
+    tune(torch.device("cpu"))
+    cycle = [torch.ones(garbage, dtype=torch.uint8)]
+    cycle.append(cycle)
+    return resident
+
+
+def test_a_worker_does_not_keep_the_memory_of_its_earlier_runs():
+    with closing(Workers(1, 1, "cpu")) as workers:
+        found = dict(workers.each(_resident_bytes, [(2**28,), (0,)]))
+    assert found[1] - found[0] < 2**26
 
 
 def test_working_memory_is_the_peak_and_not_the_sum():
