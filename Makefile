@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 # `cluster` and `traffic` also need root.
-SUITES ?= layer shapes wrn vit heads data save predict
+SUITES ?= layer shapes wrn dense vit heads data save predict
 
 .PHONY: install demo test test-slow test-gpu lint benchmark
 
@@ -42,5 +42,5 @@ benchmark: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --num-workers 2 pmoe benchmarks
+	$(BIN)/mypy --num-workers 2 pmoe benchmarks docs/results
 	$(BIN)/lint-imports

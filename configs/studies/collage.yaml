@@ -1,7 +1,7 @@
 # pmoe data prepare mnist --out shards/mnist
 # pmoe sweep collage --out runs/collage
 # Chowdhury et al. 2023: the samples that a two-layer CNN and two kinds of pMoE need on digit collages.
-# About 10 minutes on 2 CPU cores.
+# 10 to 25 minutes on 2 CPU cores.
 study:
   models:
     cnn: {base: collage-cnn}

@@ -4,6 +4,8 @@
 base: collage-separate
 data: {shards: digits, task: patterns, pattern_side: 8, distractor_overlap: 0.3}
 model: {patch: 8}
+# The patterns have unit length, so the collages' rate of 0.2 would leave these runs far from converged.
+optim: {lr: 30}
 study:
   models:
     separate: {}
